@@ -1,0 +1,81 @@
+"""What a running step may ask of its surroundings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from plait.backends.choice import BackendChoice
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """Points of metric series at update `step`, or the step's results if that is None."""
+
+    values: dict[str, float]
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class Progress:
+    done: int
+    total: int
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Note:
+    """Something that the user should read, such as how many rows were truncated."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Facts:
+    """How the step really ran, such as on which device. They become tags of the run."""
+
+    values: dict[str, str]
+
+
+Event = Metrics | Progress | Note | Facts
+
+ATTACHMENTS = "attachments"
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a step knows, when it is checked, beyond its config and inputs."""
+
+    seed: int = 0
+    backend: BackendChoice = field(default_factory=BackendChoice)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context(Setting):
+    """A running step's surroundings. `Context(output=folder)` is enough to call a step by hand."""
+
+    output: Path
+    """An empty folder. What the step leaves in it becomes the artifact."""
+    checkpoints: Path | None = None
+    """A folder that outlives a failed attempt, and that the next attempt at this key gets."""
+    emit: Callable[[Event], None] = lambda event: None
+
+    def report(self, values: Mapping[str, float], step: int | None = None) -> None:
+        """Log points of series at update `step`, or without it the step's results."""
+        self.emit(Metrics({name: float(value) for name, value in values.items()}, step))
+
+    def progress(self, done: int, total: int, detail: str = "") -> None:
+        self.emit(Progress(done, total, detail))
+
+    def note(self, text: str) -> None:
+        self.emit(Note(text))
+
+    def record(self, **facts: object) -> None:
+        self.emit(Facts({name: str(value) for name, value in facts.items()}))
+
+    def attachment(self, name: str) -> Path:
+        """Where to write a small file that is to be shown with the run in MLflow."""
+        path = self.output / ATTACHMENTS / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path

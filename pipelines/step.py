@@ -1,0 +1,92 @@
+"""How a pipeline step is declared."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeVar, get_args, get_type_hints
+
+from plait.errors import InputError, suggest
+from plait.ops.schema import Config
+from plait.pipelines.artifacts import ArtifactType, Files
+
+# Importing these registers the built-in steps. They import heavy libraries only as they run.
+_BUILT_IN = ("plait.pipelines.data",)
+_STEPS: dict[str, type[Step]] = {}
+
+
+class Step(Config):
+    """A step's config is its fields; its inputs are the arguments of `run` after the context."""
+
+    op: ClassVar[str]
+    seeded: ClassVar[bool] = True
+    """Whether the result may depend on the manifest's `seed`, which is then part of the key."""
+    uses_backend: ClassVar[bool] = False
+    libraries: ClassVar[tuple[str, ...]] = ()
+    """Distributions whose versions are part of the key."""
+
+    def check(self, *args: Any, **inputs: Any) -> ArtifactType:
+        """`check(setting, **input_types)`: refuse what cannot work, and give the output's type.
+
+        It runs on the driver before Ray starts, so it is quick and imports no tensor framework.
+        """
+        return Files()
+
+    def run(self, *args: Any, **inputs: Any) -> ArtifactType | None:
+        """`run(context, **artifacts)`: fill `context.output`, and give its complete type.
+
+        None stands for the type that `check` gave.
+        """
+        raise NotImplementedError
+
+    def identity(self, inputs: Mapping[str, ArtifactType]) -> dict[str, Any]:
+        """What decides the result, besides code, seed, backend and the inputs' contents.
+
+        A step that reads something outside the store adds a digest of its contents here. A step
+        with settings that cannot change the result leaves them out.
+        """
+        return self.model_dump(mode="json")
+
+    @classmethod
+    def inputs(cls) -> dict[str, tuple[type[ArtifactType], bool]]:
+        """Each input's type, from an `Artifact[...]` annotation, and whether it is required."""
+        hints = get_type_hints(cls.run)
+        _self, _context, *parameters = inspect.signature(cls.run).parameters.values()
+        return {p.name: (_type_in(hints.get(p.name)), p.default is p.empty) for p in parameters}
+
+
+def _type_in(annotation: Any) -> type[ArtifactType]:
+    while arguments := get_args(annotation):
+        annotation = arguments[0]
+    is_type = isinstance(annotation, type) and issubclass(annotation, ArtifactType)
+    return annotation if is_type else ArtifactType
+
+
+S = TypeVar("S", bound=type[Step])
+
+
+def step(op: str) -> Callable[[S], S]:
+    """Register a `Step` subclass under the id that manifests use."""
+
+    def register(cls: S) -> S:
+        if op in _STEPS and _STEPS[op].__module__ != cls.__module__:
+            raise InputError(f"step {op!r} is already declared in {_STEPS[op].__module__}")
+        cls.op = op
+        _STEPS[op] = cls
+        return cls
+
+    return register
+
+
+def all_steps() -> dict[str, type[Step]]:
+    for module in _BUILT_IN:
+        importlib.import_module(module)
+    return dict(_STEPS)
+
+
+def find_step(op: str) -> type[Step]:
+    steps = all_steps()
+    if op not in steps:
+        raise InputError(f"unknown step {op!r}", hint=suggest(op, steps))
+    return steps[op]

@@ -1,0 +1,1 @@
+"""Plait: checked, cached experiments from one manifest."""

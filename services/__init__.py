@@ -1,0 +1,1 @@
+"""The outside systems: Ray and MLflow."""
