@@ -1,0 +1,28 @@
+# Python's own help topics: real English that every machine has. Set `path` to use your own data.
+path: builtin:python-docs  # a file, folder, glob or hub name
+validation: null           # held-out files; without them, a fraction of `path` is held out
+validation_fraction: 0.1
+seed: 0                    # which rows are held out
+
+# Columns of a table, by name, or by number from 0 if it has no header.
+text: null
+label: null
+prompt: null
+response: null
+messages: null
+fields: null               # other columns to keep
+columns: {}                # types to give them, if not the ones they appear to have
+classes: null              # the labels, in order, if not the ones that appear
+
+# Hub data sets.
+config: null
+splits: {train: null, validation: null}
+revision: main
+limit: null
+
+# Found from the file, unless set.
+format: null
+encoding: null
+delimiter: null
+header: null
+quotes: null

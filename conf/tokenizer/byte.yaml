@@ -1,0 +1,2 @@
+# One id for each byte of UTF-8.
+kind: byte

@@ -1,0 +1,218 @@
+"""Batches of a stored split: every example once for evaluation, random ones for training."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from plait.errors import InputError
+from plait.pipelines.artifacts import Artifact
+from plait.pipelines.data.storage import rows_file, stream_file
+from plait.pipelines.data.types import IGNORED, VALIDATION, Column, Dataset
+
+Batch = dict[str, np.ndarray]
+Indices = Sequence[int] | np.ndarray
+
+
+def open_split(
+    data: Artifact[Dataset], split: str, *, context: int | None = None, stride: int | None = None
+) -> Examples:
+    """Memory-map a split. `context` is the most tokens that an example may have."""
+    if split not in data.type.splits:
+        hint = "set data.validation, or data.validation_fraction above 0"
+        if split != VALIDATION:
+            hint = f"it has: {', '.join(data.type.splits)}"
+        raise InputError(f"the data has no {split} split", hint=hint)
+    if not any(column.numeric for column in data.type.columns.values()):
+        raise InputError("the data is text, not numbers", hint="pass it through tokenizer.encode")
+    if not data.type.document:
+        return Rows(data, split, context)
+    if context is None or context < 1:
+        raise InputError("a continuous text needs a context length of at least 1 to be cut up")
+    return Windows(data, split, context, context if stride is None else stride)
+
+
+class Examples(ABC):
+    """The examples of one split. Ragged columns are padded on the right, to the longest row."""
+
+    padding: dict[str, Any]
+    """The value that pads each ragged column, masks included."""
+
+    def __init__(self, type: Dataset) -> None:
+        self._type = type
+        self._stored = {
+            name: column
+            for name, column in type.columns.items()
+            if column.numeric and name not in type.masks
+        }
+        self.padding = {
+            name: np.dtype(column.dtype).type(type.padding.get(name, 0)).item()
+            for name, column in type.columns.items()
+            if column.ragged
+        }
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """How many examples an evaluation of the whole split takes."""
+
+    @abstractmethod
+    def batch(self, indices: Indices) -> Batch:
+        """These evaluation examples."""
+
+    @abstractmethod
+    def draw(self, seed: int, step: int, size: int) -> np.ndarray:
+        """The global batch of update `step`, from 0. It depends on the arguments alone."""
+
+    @abstractmethod
+    def training_batch(self, drawn: Indices) -> Batch:
+        """The examples for any slice of what `draw` gave."""
+
+    def _within(self, indices: Indices) -> np.ndarray:
+        array = np.asarray(indices, dtype=np.int64)
+        if array.size and not 0 <= array.min() <= array.max() < len(self):
+            raise IndexError(f"examples are numbered from 0 to {len(self) - 1}")
+        return array
+
+    def _collate(self, values: dict[str, list[np.ndarray]]) -> Batch:
+        batch = {name: self._stack(name, rows) for name, rows in values.items()}
+        for mask, name in self._type.masks.items():
+            lengths = np.array([len(row) for row in values[name]], dtype=np.int64)
+            batch[mask] = np.arange(batch[name].shape[1]) < lengths[:, None]
+        return batch
+
+    def _stack(self, name: str, rows: list[np.ndarray]) -> np.ndarray:
+        column = self._stored[name]
+        sizes = [size for size in column.shape if size is not None]
+        if not column.ragged:
+            return np.array(rows, dtype=column.dtype).reshape(len(rows), *sizes)
+        least = self._type.pad_to if name in ("tokens", "targets") else None
+        longest = max([least or 1, *map(len, rows)])
+        stacked = np.full((len(rows), longest, *sizes), self.padding[name], dtype=column.dtype)
+        for into, row in zip(stacked, rows, strict=True):
+            into[: len(row)] = row
+        return stacked
+
+
+class Windows(Examples):
+    """Windows of a token stream, which between them score every token but the first once."""
+
+    def __init__(self, data: Artifact[Dataset], split: str, context: int, stride: int) -> None:
+        super().__init__(data.type)
+        if not 1 <= stride <= context:
+            raise InputError(
+                f"a stride of {stride} does not fit a context of {context}",
+                hint=f"set it between 1 and {context}, so that no token is passed over",
+            )
+        self._tokens = np.asarray(np.load(stream_file(data.path, split), mmap_mode="r"))
+        self._context, self._stride = context, stride
+
+    def __len__(self) -> int:
+        after_first = max(0, len(self._tokens) - 1 - self._context)
+        return 1 + -(-after_first // self._stride)
+
+    def batch(self, indices: Indices) -> Batch:
+        numbers = self._within(indices)
+        batch = self.training_batch(numbers * self._stride)
+        # What the window before has scored is only context here.
+        batch["targets"][numbers > 0, : self._context - self._stride] = IGNORED
+        return batch
+
+    def draw(self, seed: int, step: int, size: int) -> np.ndarray:
+        starts = max(1, len(self._tokens) - self._context)
+        return _generator(seed, step).integers(starts, size=size)
+
+    def training_batch(self, drawn: Indices) -> Batch:
+        windows = [self._tokens[start : start + self._context + 1] for start in drawn]
+        return self._collate(
+            {"tokens": [w[:-1] for w in windows], "targets": [w[1:] for w in windows]}
+        )
+
+
+class Rows(Examples):
+    """Rows, which training visits in a new order each epoch, running on from one to the next."""
+
+    def __init__(self, data: Artifact[Dataset], split: str, context: int | None) -> None:
+        super().__init__(data.type)
+        file = pa.ipc.open_file(pa.memory_map(str(rows_file(data.path, split))))
+        self._chunks = [file.get_batch(index) for index in range(file.num_record_batches)]
+        self._starts = np.cumsum([0, *(chunk.num_rows for chunk in self._chunks)])
+        self._order: tuple[tuple[int, int], np.ndarray] | None = None
+        if context is not None and "tokens" in self._stored:
+            self._refuse_longer_than(context, split)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def batch(self, indices: Indices) -> Batch:
+        places = self._locate(indices)
+        return self._collate(
+            {
+                name: [_array(chunk.column(name)[row], column) for chunk, row in places]
+                for name, column in self._stored.items()
+            }
+        )
+
+    def draw(self, seed: int, step: int, size: int) -> np.ndarray:
+        epochs, positions = np.divmod(np.arange(step * size, (step + 1) * size), len(self))
+        drawn = np.empty(size, dtype=np.int64)
+        for epoch in np.unique(epochs):
+            drawn[epochs == epoch] = self._shuffled(seed, int(epoch))[positions[epochs == epoch]]
+        return drawn
+
+    def training_batch(self, drawn: Indices) -> Batch:
+        return self.batch(drawn)
+
+    def raw(self, indices: Indices) -> list[dict[str, str]]:
+        """The text columns of these rows, and the names of their labels, as they were typed."""
+        rows = []
+        for chunk, row in self._locate(indices):
+            names = [field.name for field in chunk.schema if pa.types.is_large_string(field.type)]
+            rows.append({name: chunk.column(name)[row].as_py() for name in names})
+            if self._type.labels:
+                rows[-1]["label"] = self._type.labels[chunk.column("label")[row].as_py()]
+        return rows
+
+    def _locate(self, indices: Indices) -> list[tuple[pa.RecordBatch, int]]:
+        numbers = self._within(indices)
+        chunks = np.searchsorted(self._starts, numbers, side="right") - 1
+        rows = numbers - self._starts[chunks]
+        return [(self._chunks[c], r) for c, r in zip(chunks.tolist(), rows.tolist(), strict=True)]
+
+    def _shuffled(self, seed: int, epoch: int) -> np.ndarray:
+        if self._order is None or self._order[0] != (seed, epoch):
+            self._order = (seed, epoch), _generator(seed, epoch).permutation(len(self))
+        return self._order[1]
+
+    def _refuse_longer_than(self, context: int, split: str) -> None:
+        if (self._type.pad_to or 0) > context:
+            raise InputError(
+                f"rows are padded to {self._type.pad_to} tokens, but the context is {context}",
+                hint=f"set pad_to on the tokenizer.encode step to {context} or less",
+            )
+        count = longest = 0
+        for chunk in self._chunks:
+            lengths = np.diff(chunk.column("tokens").offsets.to_numpy())
+            count += int((lengths > context).sum())
+            longest = max(longest, int(lengths.max()))
+        if count:
+            raise InputError(
+                f"{count:,} of {len(self):,} {split} rows are longer than the context of "
+                f"{context} tokens; the longest has {longest:,}",
+                hint=f"raise the context, or set max_length={context} and truncate=true on the "
+                "tokenizer.encode step",
+            )
+
+
+def _generator(seed: int, index: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed % 2**64, spawn_key=(index,)))
+
+
+def _array(cell: pa.Scalar, column: Column) -> Any:
+    if not column.shape:
+        return cell.as_py()
+    flat = cell.values.to_numpy(zero_copy_only=False)
+    return flat.reshape([-1 if size is None else size for size in column.shape])

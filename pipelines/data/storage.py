@@ -1,0 +1,132 @@
+"""The files of a data set artifact.
+
+A split of rows is `<split>.arrow`, in chunks small enough to hold, with arrays stored flat. A
+document's split is `<split>.txt`, and once encoded `<split>.npy`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from plait.pipelines.data.types import Column, Dataset, with_masks
+
+CHUNK_ROWS = 4096
+CHUNK_BYTES = 1 << 20
+
+
+def rows_file(folder: Path, split: str) -> Path:
+    return folder / f"{split}.arrow"
+
+
+def text_file(folder: Path, split: str) -> Path:
+    return folder / f"{split}.txt"
+
+
+def stream_file(folder: Path, split: str) -> Path:
+    return folder / f"{split}.npy"
+
+
+def _arrow_type(column: Column) -> pa.DataType:
+    if not column.numeric:  # Messages are kept as JSON, since templates read any of their keys.
+        return pa.large_string()
+    element = pa.from_numpy_dtype(np.dtype(column.dtype))
+    return pa.large_list(element) if column.shape else element
+
+
+class RowWriter:
+    """Takes rows one at a time, and holds no more than a chunk of them."""
+
+    def __init__(self, file: pa.RecordBatchFileWriter, schema: pa.Schema) -> None:
+        self._file, self._schema = file, schema
+        self._rows: list[Mapping[str, Any]] = []
+        self._bytes = 0
+        self.count = 0
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        """Add a row of strings, numbers and NumPy arrays that have their columns' types."""
+        flat = {k: v.reshape(-1) if isinstance(v, np.ndarray) else v for k, v in row.items()}
+        self._rows.append(flat)
+        self._bytes += sum(
+            len(v) if isinstance(v, str) else getattr(v, "nbytes", 8) for v in flat.values()
+        )
+        self.count += 1
+        if len(self._rows) >= CHUNK_ROWS or self._bytes >= CHUNK_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._rows:
+            self._file.write_batch(pa.RecordBatch.from_pylist(self._rows, schema=self._schema))
+        self._rows, self._bytes = [], 0
+
+
+@contextmanager
+def write_rows(path: Path, columns: Mapping[str, Column]) -> Iterator[RowWriter]:
+    schema = pa.schema({name: _arrow_type(column) for name, column in columns.items()})
+    with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_file(sink, schema) as file:
+        writer = RowWriter(file, schema)
+        yield writer
+        writer.flush()
+
+
+def write_arrays(
+    folder: Path,
+    splits: Mapping[str, Mapping[str, np.ndarray | Sequence[np.ndarray]]],
+    labels: Sequence[str] | None = None,
+) -> Dataset:
+    """Store arrays as a data set, for a step that makes its own.
+
+    A column is one array whose first axis counts rows or, if it is ragged, a list of arrays.
+    """
+    stored = {
+        name: Column(dtype=values.dtype.name, shape=values.shape[1:])
+        if isinstance(values, np.ndarray)
+        else Column(dtype=values[0].dtype.name, shape=(None, *values[0].shape[1:]))
+        for name, values in next(iter(splits.values())).items()
+    }
+    sizes: dict[str, int | None] = {}
+    for split, arrays in splits.items():
+        with write_rows(rows_file(folder, split), stored) as writer:
+            for values in zip(*arrays.values(), strict=True):
+                writer.add(dict(zip(arrays, values, strict=True)))
+        sizes[split] = writer.count
+    columns, masks = with_masks(stored)
+    names = None if labels is None else tuple(labels)
+    return Dataset(splits=sizes, columns=columns, masks=masks, labelled=bool(names), labels=names)
+
+
+def count_chunks(path: Path) -> int:
+    with pa.OSFile(str(path)) as file:
+        return int(pa.ipc.open_file(file).num_record_batches)
+
+
+def read_chunk(path: Path, index: int) -> list[dict[str, Any]]:
+    # Read rather than mapped: pages of a map stay resident, so one pass would hold the whole file.
+    with pa.OSFile(str(path)) as file:
+        return list(pa.ipc.open_file(file).get_batch(index).to_pylist())
+
+
+def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    for index in range(count_chunks(path)):
+        yield from read_chunk(path, index)
+
+
+def write_stream(path: Path, pieces: Iterator[np.ndarray], vocab: int) -> int:
+    """Join pieces of a token stream into one `.npy` file, and give its length."""
+    dtype = np.dtype("<u2" if vocab <= 1 << 16 else "<u4")
+    header = {"descr": dtype.str, "fortran_order": False, "shape": (0,)}
+    length = 0
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        for piece in pieces:
+            file.write(piece.astype(dtype).tobytes())
+            length += len(piece)
+        # NumPy pads the header so that the length can grow in place.
+        file.seek(0)
+        np.lib.format.write_array_header_1_0(file, {**header, "shape": (length,)})
+    return length

@@ -1,0 +1,113 @@
+"""What is known of a data set or a tokenizer without opening it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from pydantic import Field, field_validator
+
+from plait.errors import InputError
+from plait.ops.schema import Config
+from plait.pipelines.artifacts import ArtifactType
+
+TRAIN, VALIDATION = "train", "validation"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+IGNORED = -100
+"""The target at a position that is not scored."""
+
+_TEXT_TYPES = ("string", "messages")
+_NUMBER_TYPES = (
+    *("bool", "uint8", "uint16", "uint32", "int8", "int16", "int32", "int64"),
+    *("float16", "float32", "float64"),
+)
+
+
+class Column(Config):
+    dtype: str
+    """A NumPy name, "string", or "messages" for a conversation."""
+    shape: tuple[int | None, ...] = ()
+    """The shape of one row's value. None, on the first axis only, differs from row to row."""
+
+    @field_validator("dtype")
+    @classmethod
+    def _known(cls, dtype: str) -> str:
+        if dtype not in _TEXT_TYPES + _NUMBER_TYPES:
+            raise ValueError(f"should be one of {', '.join(_TEXT_TYPES + _NUMBER_TYPES)}")
+        return dtype
+
+    @field_validator("shape")
+    @classmethod
+    def _ragged_first(cls, shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
+        if None in shape[1:]:
+            raise ValueError("only the first axis may differ from row to row")
+        return shape
+
+    @property
+    def numeric(self) -> bool:
+        return self.dtype not in _TEXT_TYPES
+
+    @property
+    def ragged(self) -> bool:
+        return None in self.shape
+
+
+MASK = Column(dtype="bool", shape=(None,))
+
+
+class Dataset(ArtifactType):
+    kind = "dataset"
+
+    splits: dict[str, int | None]
+    """Each split's rows; for a document its characters, or its tokens once encoded."""
+    columns: dict[str, Column]
+    """Batches hold exactly the numeric ones."""
+    masks: dict[str, str] = Field(default_factory=dict)
+    """The columns that are not stored, but tell a ragged column's real entries from padding."""
+    document: bool = False
+    """Whether each split is one continuous text or token stream, rather than rows."""
+    labelled: bool = False
+    """Whether the `label` column holds indices into `labels`."""
+    labels: tuple[str, ...] | None = None
+    vocab: int | None = None
+    tokenizer: str | None = None
+    """The digest of the tokenizer that encoded it."""
+    padding: dict[str, int] = Field(default_factory=dict)
+    """What a ragged column is padded with, where that is not zero."""
+    pad_to: int | None = None
+    """The length of every batch of tokens, if not that of its longest row."""
+    scored_bytes: dict[str, int] = Field(default_factory=dict)
+    """The UTF-8 size of the text that each split's targets stand for."""
+    source: str | None = None
+    """A digest of the files, or the hub commit, that it was read from."""
+
+
+class Tokenizer(ArtifactType):
+    """A folder that holds `TOKENIZER_FILES`."""
+
+    kind = "tokenizer"
+
+    vocab: int | None = None
+    digest: str | None = None
+    """Equal for two tokenizers exactly when they have the same pipeline and vocabulary."""
+    expected_vocab: int | None = None
+    """The size that training aims for, for estimates made while `vocab` is unknown."""
+    chat: bool = False
+    """Whether it has a chat template."""
+
+
+def tokenizer_of(type: ArtifactType) -> Tokenizer:
+    """The tokenizer that an artifact is or, like a model, carries."""
+    found = type if isinstance(type, Tokenizer) else getattr(type, "tokenizer", None)
+    if not isinstance(found, Tokenizer):
+        raise InputError(
+            f"the input `tokenizer` is a {type.kind} with no tokenizer in it",
+            hint="connect tokenizer.train, tokenizer.load or a model that has a tokenizer",
+        )
+    return found
+
+
+def with_masks(stored: Mapping[str, Column]) -> tuple[dict[str, Column], dict[str, str]]:
+    """`Dataset.columns` and `Dataset.masks`, with a `<name>_mask` for each ragged column."""
+    masks = {f"{name}_mask": name for name, column in stored.items() if column.ragged}
+    masks = {mask: name for mask, name in masks.items() if mask not in stored}
+    return {**stored, **dict.fromkeys(masks, MASK)}, masks

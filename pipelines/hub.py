@@ -1,0 +1,149 @@
+"""Where a `source` lives: a local folder, or a Hugging Face repository at one commit.
+
+A local source never touches the network, nor imports the hub's client.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from plait.errors import InputError, PlaitError, suggest
+from plait.pipelines.artifacts import digest_file, digest_json
+
+_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_TIMEOUT_SECONDS = 30
+
+
+def silence_telemetry() -> None:
+    """Call before importing `datasets`, which otherwise reports even a local file's loading."""
+    os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A local folder if `commit` is None, otherwise a hub repository as of that commit."""
+
+    name: str
+    commit: str | None
+    files: tuple[str, ...]
+    """The names at a folder's top level, or all the paths in a hub repository."""
+    kind: str = "model"
+
+    def fetch(self, file: str) -> Path:
+        """The file on this machine, downloaded into the hub's cache if need be."""
+        if self.commit is None and (path := Path(self.name, file)).is_file():
+            return path
+        if self.commit is None or file not in self.files:
+            raise InputError(f"{self.name} has no {file}", hint=suggest(file, self.files))
+        silence_telemetry()
+        from huggingface_hub import hf_hub_download
+
+        with hub_errors(self.name, self.kind):
+            return Path(hf_hub_download(self.name, file, repo_type=self.kind, revision=self.commit))
+
+    def identity(self, files: Iterable[str]) -> str:
+        """Changes whenever the contents of those of `files` that exist do."""
+        if self.commit is not None:
+            return f"{self.name}@{self.commit}"
+        paths = {file: Path(self.name, file) for file in files}
+        return digest_json({f: digest_file(path) for f, path in paths.items() if path.is_file()})
+
+
+def is_hub_name(source: str) -> bool:
+    """Whether `source` reads as `owner/name`, rather than as a path that may be mistyped."""
+    path = Path(source)
+    in_local_folder = len(path.parts) > 1 and Path(path.parts[0]).is_dir()
+    return bool(_NAME.fullmatch(source)) and not path.exists() and not in_local_folder
+
+
+def resolve(source: str, revision: str = "main", kind: str = "model") -> Repository:
+    """Find a folder, or pin a hub "model" or "dataset" to the commit that `revision` names now."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return Repository(str(path), None, tuple(sorted(p.name for p in path.iterdir())), kind)
+    if path.exists():
+        raise InputError(f"{source} is a file", hint="give the folder that holds it")
+    if not is_hub_name(source):
+        raise no_such_path(source)
+    return _pin(source, revision, kind)
+
+
+def no_such_path(source: str) -> InputError:
+    path = Path(source).expanduser()
+    beside = [p.name for p in path.parent.iterdir()] if path.parent.is_dir() else []
+    where = "" if path.is_absolute() else f" (looked in {Path.cwd()})"
+    return InputError(f"no such file or folder: {source}{where}", hint=suggest(path.name, beside))
+
+
+@cache  # One launch sees one commit, however many of its steps ask.
+def _pin(name: str, revision: str, kind: str) -> Repository:
+    silence_telemetry()
+    from huggingface_hub import HfApi, constants
+
+    if constants.HF_HUB_OFFLINE:
+        return _from_cache(name, revision, kind)
+    with hub_errors(name, kind):
+        info = HfApi().repo_info(name, revision=revision, repo_type=kind, timeout=_TIMEOUT_SECONDS)
+    files = tuple(sorted(sibling.rfilename for sibling in info.siblings or ()))
+    return Repository(name, str(info.sha), files, kind)
+
+
+def _from_cache(name: str, revision: str, kind: str) -> Repository:
+    from huggingface_hub import constants
+
+    root = Path(constants.HF_HUB_CACHE, "--".join([f"{kind}s", *name.split("/")]))
+    reference = root / "refs" / revision
+    commit = reference.read_text().strip() if reference.is_file() else revision
+    snapshot = root / "snapshots" / commit
+    if not _COMMIT.fullmatch(commit) or not snapshot.is_dir():
+        held = [path.name for path in root.glob("snapshots/*")]
+        raise InputError(
+            f"HF_HUB_OFFLINE is set, and the hub's cache has no {name} at revision {revision}",
+            hint=f"set revision to one that it has: {', '.join(held)}" if held else "unset it",
+        )
+    files = (p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file())
+    return Repository(name, commit, tuple(sorted(files)), kind)
+
+
+@contextmanager
+def hub_errors(name: str, kind: str) -> Iterator[None]:
+    """Put the hub client's failures as errors that say what to do."""
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"the hub {kind} {name} is gated", hint="accept its terms on the hub, and set HF_TOKEN"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(
+            f"the hub {kind} {name} has no such revision", hint="give a branch, a tag or a commit"
+        ) from error
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        if status not in (401, 403, 404):
+            raise PlaitError(f"the hub answered {status} for {name}", hint="try again") from error
+        raise InputError(
+            f"{name} is neither a local path nor a {kind} that the hub will serve (HTTP {status})",
+            hint="check the spelling; a private repository needs HF_TOKEN",
+        ) from error
+    except errors.HFValidationError as error:
+        raise no_such_path(name) from error
+    except Exception as error:
+        # The client's HTTP library differs between its versions, but not this class's name.
+        bases = {base.__name__ for base in type(error).__mro__}
+        if not bases & {"TransportError", "ConnectionError", "LocalEntryNotFoundError"}:
+            raise
+        raise PlaitError(
+            f"{name} is not a local path, and the hub cannot be reached: {error}",
+            hint="give a local folder, or set HF_HUB_OFFLINE=1 to use what is already downloaded",
+        ) from error
