@@ -26,3 +26,4 @@ encoding: null
 delimiter: null
 header: null
 quotes: null
+decimal: "."

@@ -1,0 +1,230 @@
+"""What type each column of a table has, and each cell's value in that type."""
+
+from __future__ import annotations
+
+import json
+import re
+import reprlib
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from plait.errors import InputError
+from plait.pipelines.data.rows import Row, natural
+from plait.pipelines.data.text import ROW_LIMIT, row_too_long
+from plait.pipelines.data.types import Column
+
+STRING, MESSAGES, LABEL = Column(dtype="string"), Column(dtype="messages"), Column(dtype="int64")
+
+_INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
+_REAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?", re.IGNORECASE)
+_NUMBER_LIKE = re.compile(r"\W{0,2}[0-9][0-9\W]*|\[[\W0-9e]*")
+_WIDENING = ("bool", "int64", "float32")
+_SPEAKERS = {"human": "user", "gpt": "assistant"}  # The ShareGPT layout.
+
+Shape = tuple[int | None, ...]
+
+
+class Survey:
+    """Learns the columns' types and labels from rows, then converts rows to match."""
+
+    def __init__(
+        self, named: Collection[str], declared: Mapping[str, Column], decimal: str
+    ) -> None:
+        """`named` are the columns that the manifest asks for, which are held to a single type."""
+        roles = {"text": STRING, "prompt": STRING, "response": STRING, "messages": MESSAGES}
+        self._fixed = {**{name: roles[name] for name in named if name in roles}, **declared}
+        self._named, self._decimal = named, decimal
+        self._found: dict[str, tuple[str, Shape]] = {}
+        self._names: list[str] = []
+        self.labelled = "label" in named
+        self.counts: dict[str, Counter[str]] = {}
+        """How often each label occurs in each source's split."""
+        self.classes: tuple[str, ...] = ()
+        self.rounded: set[str] = set()
+        """The float32 columns with values too large for it to tell whole numbers apart."""
+
+    def see(self, row: Row, split: str) -> None:
+        self._names = self._names or list(row.cells)
+        if row.cells.keys() != set(self._names):
+            odd = min(row.cells.keys() ^ set(self._names))
+            raise InputError(
+                f"the column {odd!r} is in some rows and not in others",
+                place=row.place,
+                hint="name the columns that you need, with data.text or data.fields",
+            )
+        for name, cell in row.cells.items():
+            if name == "label" and self.labelled:
+                self.counts.setdefault(split, Counter())[label_of(row)] += 1
+                self.classes = self.classes or row.classes
+            elif name in self._fixed:
+                self._convert(row, name, self._fixed[name])
+            elif name == "text" and not self._named and isinstance(cell, str):
+                self._found[name] = ("string", ())
+            elif self._found.get(name) != ("string", ()) or name in self._named:
+                self._found[name] = self._widen(row, name, self._type_of(cell, row.typed))
+
+    def columns(self) -> dict[str, Column]:
+        found = {name: Column(dtype=d, shape=shape) for name, (d, shape) in self._found.items()}
+        known = {**found, **self._fixed, **({"label": LABEL} if self.labelled else {})}
+        return {name: known[name] for name in self._names}
+
+    def labels(self) -> tuple[str, ...]:
+        """Those that the source declares, or else all that occur, with numbers in order."""
+        seen = set().union(*self.counts.values())
+        if all(_REAL.fullmatch(label.strip()) for label in seen):
+            return self.classes or tuple(sorted(seen, key=lambda label: (float(label), label)))
+        return self.classes or tuple(sorted(seen, key=natural))
+
+    def values(self, row: Row, columns: Mapping[str, Column]) -> dict[str, Any]:
+        """The row's cells, but for its label, in the types of `columns`."""
+        return {
+            name: self._convert(row, name, column)
+            for name, column in columns.items()
+            if not (name == "label" and self.labelled)
+        }
+
+    def _type_of(self, cell: Any, typed: bool) -> tuple[str, Shape]:
+        array = self._numbers(cell, typed)
+        if array is None:
+            return "string", ()
+        if isinstance(cell, np.ndarray | np.generic) and array.dtype != np.float64:
+            return array.dtype.name, array.shape
+        whole = "int64" if array.dtype.kind in "iu" else "float32"
+        return "bool" if array.dtype == bool or not array.size else whole, array.shape
+
+    def _widen(self, row: Row, name: str, new: tuple[str, Shape]) -> tuple[str, Shape]:
+        old, cell = self._found.get(name, new), row.cells[name]
+        (old_type, old_shape), (new_type, new_shape) = old, new
+        if new == old and new_type != "string":
+            return old
+        if "string" not in (old_type, new_type):
+            dtype = np.promote_types(old_type, new_type).name
+            if old_type in _WIDENING and new_type in _WIDENING:
+                dtype = max(old_type, new_type, key=_WIDENING.index)
+            if old_shape == new_shape:
+                return dtype, old_shape
+            if old_shape and new_shape:
+                empty = new_shape == (0,) or old_shape == (0,)
+                if empty or old_shape[1:] == new_shape[1:]:
+                    return dtype, (None, *max(old_shape[1:], new_shape[1:], key=len))
+        malformed = isinstance(cell, list) or (not row.typed and _NUMBER_LIKE.fullmatch(cell))
+        if name in self._named and (new != old or (malformed and name not in self._found)):
+            if old_type == "string" != new_type:
+                raise _wrong(row, name, "text, like the rows above", _declare(name))
+            raise _wrong(row, name, _describe(*old) if new != old else "a number", _declare(name))
+        return "string", ()
+
+    def _numbers(self, cell: Any, typed: bool) -> np.ndarray | None:
+        if isinstance(cell, str):
+            cell = None if typed else self._parse(cell.strip())
+        try:
+            array = np.asarray(cell)
+        except ValueError:  # Lists of unequal lengths.
+            return None
+        return array if array.dtype.kind in "biuf" else None
+
+    def _parse(self, text: str) -> Any:
+        if text.startswith("["):
+            try:
+                return json.loads(text)
+            except (ValueError, RecursionError):
+                return None
+        if self._decimal == ",":
+            text = "" if "." in text else text.replace(",", ".")
+        if _INTEGER.fullmatch(text):
+            return int(text)
+        if _REAL.fullmatch(text):
+            return float(text)
+        return {"true": True, "false": False}.get(text.lower())
+
+    def _convert(self, row: Row, name: str, column: Column) -> Any:
+        cell = row.cells[name]
+        if column.dtype == "messages":
+            return _text(row, name, json.dumps(_messages(row, name), ensure_ascii=False))
+        if column.dtype == "string":
+            if not isinstance(cell, str) and name in self._fixed and type(cell) is not int:
+                raise _wrong(row, name, "text")
+            return _text(row, name, cell if isinstance(cell, str) else _as_json(cell))
+        array = self._numbers(cell, row.typed and name not in self._fixed)
+        expected = _describe(column.dtype, column.shape)
+        if array is not None and column.ragged and array.shape == (0,):
+            array = array.reshape(0, *(size or 0 for size in column.shape[1:]))
+        if array is None or len(array.shape) != len(column.shape):
+            raise _wrong(row, name, expected)
+        if any(size not in (None, n) for size, n in zip(column.shape, array.shape, strict=True)):
+            raise _wrong(row, name, expected)
+        with np.errstate(all="ignore"):
+            value = array.astype(column.dtype)
+        if not (np.isfinite(value) if value.dtype.kind == "f" else value == array).all():
+            raise _wrong(row, name, f"finite, and within the range of {column.dtype}")
+        if column.dtype == "float32" and (np.abs(value) > 2**24).any() and (value != array).any():
+            self.rounded.add(name)
+        return value if column.shape else value.item()
+
+
+def label_of(row: Row) -> str:
+    cell = row.cells["label"]
+    cell = cell.item() if isinstance(cell, np.generic) else cell
+    if isinstance(cell, str) and cell.strip():
+        return _text(row, "label", cell)
+    if isinstance(cell, int | float) and cell == cell:
+        return json.dumps(cell)
+    raise _wrong(row, "label", "the name or number of one class", "label the row, or remove it")
+
+
+def _text(row: Row, name: str, text: str) -> str:
+    if len(text) > ROW_LIMIT:
+        raise row_too_long(row.place)
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise _wrong(row, name, "whole characters, but has half of a UTF-16 pair")
+    return text
+
+
+def _as_json(cell: Any) -> str:
+    return "" if cell is None else json.dumps(cell, ensure_ascii=False, default=str)
+
+
+def _messages(row: Row, name: str) -> list[dict[str, Any]]:
+    cell = row.cells[name]
+    expected = 'a list of {"role": ..., "content": ...}, both of them text'
+    try:
+        turns = json.loads(cell) if isinstance(cell, str) else cell
+    except (ValueError, RecursionError) as error:
+        raise _wrong(row, name, expected) from error
+    if not (isinstance(turns, list) and turns and all(isinstance(t, dict) for t in turns)):
+        raise _wrong(row, name, expected)
+    turns = [
+        {"role": _SPEAKERS.get(str(turn["from"]), turn["from"]), "content": turn.get("value")}
+        if "from" in turn
+        else {key: value for key, value in turn.items() if value is not None}
+        for turn in turns
+    ]
+    if not all(isinstance(turn.get(key), str) for turn in turns for key in ("role", "content")):
+        raise _wrong(row, name, expected)
+    if not any(turn["role"] == "assistant" for turn in turns):
+        raise _wrong(row, name, "a conversation with a turn whose role is 'assistant'")
+    return turns
+
+
+def _describe(dtype: str, shape: Shape) -> str:
+    if dtype == "string":
+        return "text"
+    sizes = ", ".join("any" if size is None else str(size) for size in shape)
+    return f"numbers of shape [{sizes}]" if shape else "a number"
+
+
+def _declare(name: str) -> str:
+    return (
+        f"write numbers plainly (data.decimal=',' reads 1,5), or keep the column as text with "
+        f"+data.columns.{name}.dtype=string"
+    )
+
+
+def _wrong(row: Row, name: str, expected: str, hint: str = "") -> InputError:
+    cell = row.cells[name]
+    found = "is empty" if cell is None or (isinstance(cell, str) and not cell) else None
+    found = found or f"holds {reprlib.repr(cell)}"
+    return InputError(f"{name} {found}; it should be {expected}", place=row.place, hint=hint)

@@ -1,0 +1,289 @@
+"""The steps that turn a data set's text into tokens, and tokens back into text."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal, TypeVar
+
+import numpy as np
+from pydantic import NonNegativeInt, PositiveInt
+
+from plait.errors import InputError
+from plait.pipelines.artifacts import Artifact, ArtifactType
+from plait.pipelines.context import Context, Setting
+from plait.pipelines.data import pieces, storage
+from plait.pipelines.data.cells import STRING
+from plait.pipelines.data.chat import compile_template
+from plait.pipelines.data.codec import Codec
+from plait.pipelines.data.examples import Chunk, Framing, RowEncoder, Task, task_of
+from plait.pipelines.data.types import IGNORED, MASK, VALIDATION, Column, Dataset, tokenizer_of
+from plait.pipelines.step import Step, step
+
+IDS = Column(dtype="int64", shape=(None,))
+_TEXTS = Dataset(splits={VALIDATION: None}, columns={"text": STRING})
+
+S = TypeVar("S")
+R = TypeVar("R")
+
+
+def map_shards(
+    context: Context, function: Callable[[S], R], shards: Sequence[S], split: str
+) -> Iterator[R]:
+    """Results in order, as they are wanted. The function and the shards can be pickled."""
+    for done, shard in enumerate(shards, 1):
+        yield function(shard)
+        context.progress(done, len(shards), split)
+
+
+@step("tokenizer.encode")
+class Encode(Step, Framing):
+    """Encode a data set, or a list of texts, into the columns that batches hold."""
+
+    seeded = False
+    libraries = ("tokenizers", "jinja2")
+
+    texts: tuple[str, ...] | None = None
+    max_length: PositiveInt | None = None
+    pad_to: Literal["longest"] | PositiveInt = "longest"
+    pad_id: NonNegativeInt | None = None
+
+    def check(
+        self, setting: Setting, tokenizer: ArtifactType, data: Dataset | None = None
+    ) -> Dataset:
+        if (data is None) == (not self.texts):
+            raise InputError("give either the input `data` or a list of `texts`")
+        data, known = data or _TEXTS, tokenizer_of(tokenizer)
+        task = task_of(data)
+        if self.truncate and self.max_length is None:
+            raise InputError("truncate is set without a max_length")
+        if self.chat and task not in ("instruct", "chat"):
+            raise InputError("chat is set, but the data has no prompt and response columns")
+        if self.chat_template:
+            compile_template(self.chat_template)
+        elif (task == "chat" or self.chat) and not known.chat:
+            raise InputError(
+                "the tokenizer has no chat template",
+                hint="use an instruction-tuned model, or set chat_template on this step",
+            )
+        if known.vocab is not None and (self.pad_id or 0) >= known.vocab:
+            raise InputError(f"pad_id is {self.pad_id}, but ids end at {known.vocab - 1}")
+        made = {"tokens": IDS, **({} if task == "classify" else {"targets": IDS}), "mask": MASK}
+        kept = {name: column for name, column in data.columns.items() if column.numeric}
+        if clash := made.keys() & data.columns.keys():
+            raise InputError(
+                f"the data already has a column named {min(clash)!r}",
+                hint="set data.text, so that only the columns that are needed are kept",
+            )
+        return Dataset(
+            splits=dict.fromkeys(data.splits),
+            columns={**made, **kept},
+            masks={"mask": "tokens", **data.masks},
+            document=data.document,
+            labelled=data.labelled,
+            labels=data.labels,
+            vocab=known.vocab,
+            tokenizer=known.digest,
+            padding={} if task == "classify" else {"targets": IGNORED},
+            pad_to=None if self.pad_to == "longest" or data.document else self.pad_to,
+            source=data.source,
+        )
+
+    def run(
+        self,
+        context: Context,
+        tokenizer: Artifact[ArtifactType],
+        data: Artifact[Dataset] | None = None,
+    ) -> Dataset:
+        encoded = self.check(context, tokenizer.type, data and data.type)
+        codec = Codec.open(tokenizer.path)
+        if data is not None:
+            return self._encode(context, codec, data, encoded)
+        with TemporaryDirectory() as folder:
+            path = storage.rows_file(Path(folder), VALIDATION)
+            with storage.write_rows(path, _TEXTS.columns) as writer:
+                for text in self.texts or ():
+                    writer.add({"text": text})
+            return self._encode(context, codec, Artifact(Path(folder), _TEXTS), encoded)
+
+    def _encode(
+        self, context: Context, codec: Codec, data: Artifact[Dataset], encoded: Dataset
+    ) -> Dataset:
+        # Listed texts are not examples to learn from, so they get their ids and nothing more.
+        task = "classify" if self.texts else task_of(data.type)
+        if self.texts:
+            columns = {"tokens": IDS, "mask": MASK}
+            encoded = encoded.model_copy(update={"columns": columns, "padding": {}})
+        tallies = {
+            split: self._document(context, codec, data, split)
+            if task == "document"
+            else self._rows(context, RowEncoder(codec, self, task), data, split, encoded)
+            for split in data.type.splits
+        }
+        for split, tally in tallies.items():
+            if tally["unknown"] and codec.special("unk") != codec.special("eos"):
+                context.note(f"{split}: {tally['unknown']:,} token(s) are the unknown token")
+        pads = (self.pad_id, codec.special("pad"), codec.special("eos"), 0)
+        sizes = {split: tally["bytes"] for split, tally in tallies.items()}
+        found = {
+            "splits": {split: tally["size"] for split, tally in tallies.items()},
+            "vocab": codec.vocab,
+            "tokenizer": codec.type.digest,
+            "padding": {**encoded.padding, "tokens": next(p for p in pads if p is not None)},
+            "scored_bytes": {} if task == "classify" else sizes,
+        }
+        return encoded.model_copy(update=found)
+
+    def _document(
+        self, context: Context, codec: Codec, data: Artifact[Dataset], split: str
+    ) -> Counter[str]:
+        text, path = storage.text_file(data.path, split), storage.stream_file(context.output, split)
+        before, after = self.ends(codec, "document")
+        unknown, tally = codec.special("unk"), Counter(bytes=text.stat().st_size)
+
+        def stream() -> Iterator[np.ndarray]:
+            shards = pieces.plan_shards(codec, text)
+            encoded = map_shards(context, partial(pieces.encode_shard, codec), shards, split)
+            for index, ids in enumerate(pieces.join(encoded)):
+                if index == 0 and ids[: len(before)].tolist() != before:
+                    yield np.array(before)
+                elif index == 0:  # Nothing predicts the first token, so its bytes are not scored.
+                    tally["bytes"] -= codec.count_bytes(ids[:1].tolist())
+                tally["unknown"] += int(np.count_nonzero(ids == unknown))
+                yield ids
+            yield np.array(after)
+
+        tally["size"] = storage.write_stream(path, stream(), codec.vocab)
+        if tally["size"] < 2:
+            raise InputError(
+                f"the {split} text is {tally['size']} token(s) long, which leaves none to predict",
+                hint="add text, or change data.validation_fraction",
+            )
+        return tally
+
+    def _rows(
+        self,
+        context: Context,
+        encoder: RowEncoder,
+        data: Artifact[Dataset],
+        split: str,
+        encoded: Dataset,
+    ) -> Counter[str]:
+        source = storage.rows_file(data.path, split)
+        chunks = [Chunk(source, index) for index in range(storage.count_chunks(source))]
+        columns = {**data.type.columns, **encoded.columns}
+        stored = {name: column for name, column in columns.items() if name not in encoded.masks}
+        tally: Counter[str] = Counter()
+        longest = 0
+        with storage.write_rows(storage.rows_file(context.output, split), stored) as writer:
+            for result in map_shards(context, encoder, chunks, split):
+                tally.update(result.tally)
+                longest = max(longest, result.longest)
+                for row in result.rows:
+                    writer.add(row)
+        tally["size"] = writer.count
+        self._account_for(context, split, tally, longest, encoder.task)
+        return tally
+
+    def _account_for(
+        self, context: Context, split: str, tally: Counter[str], longest: int, task: Task
+    ) -> None:
+        rows = tally["size"] + tally["cut_to_nothing"] + tally["empty"]
+        too_long = f"{tally['too_long']:,} of {rows:,} {split} rows"
+        if tally["too_long"] and not self.truncate:
+            raise InputError(
+                f"{too_long} are longer than max_length, {self.max_length}; the longest has "
+                f"{longest:,} tokens",
+                hint="raise max_length, or set truncate=true",
+            )
+        longest = min(longest, self.max_length or longest)
+        if isinstance(self.pad_to, int) and longest > self.pad_to:
+            raise InputError(
+                f"a {split} row has {longest:,} tokens, which is more than pad_to, {self.pad_to}",
+                hint=f"set max_length={self.pad_to} and truncate=true",
+            )
+        if not tally["size"] and tally["cut_to_nothing"]:
+            raise InputError(
+                f"truncating to {self.max_length} tokens leaves no {split} row anything to score",
+                hint="raise max_length, or set truncate_side=left to cut prompts instead",
+            )
+        if not tally["size"]:
+            raise InputError(f"no {split} row has a token to predict")
+        if tally["too_long"]:
+            scored = "" if task == "classify" else f", {tally['cut_targets']:,} of them targets"
+            context.note(
+                f"{too_long} were cut to {self.max_length} tokens, losing "
+                f"{tally['cut_tokens']:,}{scored}"
+            )
+            context.report({f"data/{split}_truncated_rows": tally["too_long"]})
+        reasons = {"cut_to_nothing": "after truncation", "empty": "in them"}
+        for key, reason in reasons.items():
+            if tally[key]:
+                context.note(f"left out {tally[key]:,} {split} row(s) with no target {reason}")
+        if dropped := rows - tally["size"]:
+            context.report({f"data/{split}_dropped_rows": dropped})
+
+
+@step("tokenizer.decode")
+class Decode(Step):
+    """Turn an encoded data set, or lists of ids, into a data set of text."""
+
+    seeded = False
+    libraries = ("tokenizers",)
+
+    ids: tuple[int, ...] | tuple[tuple[int, ...], ...] | None = None
+    skip_special_tokens: bool = True
+
+    def check(
+        self, setting: Setting, tokenizer: ArtifactType, data: Dataset | None = None
+    ) -> Dataset:
+        digest = tokenizer_of(tokenizer).digest
+        if (data is None) == (self.ids is None):
+            raise InputError("give either the input `data` or `ids`")
+        if data is None:
+            return _TEXTS
+        if "tokens" not in data.columns:
+            raise InputError("the data has no tokens", hint="connect a tokenizer.encode step")
+        if digest and data.tokenizer and digest != data.tokenizer:
+            raise InputError("the data was encoded by another tokenizer than this one")
+        splits = dict.fromkeys(data.splits)
+        return Dataset(splits=splits, columns=_TEXTS.columns, document=data.document)
+
+    def run(
+        self,
+        context: Context,
+        tokenizer: Artifact[ArtifactType],
+        data: Artifact[Dataset] | None = None,
+    ) -> Dataset:
+        decoded = self.check(context, tokenizer.type, data and data.type)
+        decode = partial(
+            Codec.open(tokenizer.path).decode, skip_special_tokens=self.skip_special_tokens
+        )
+        sizes = {}
+        for split in decoded.splits:
+            if data is not None and data.type.document:
+                ids = np.load(storage.stream_file(data.path, split), mmap_mode="r")
+                with storage.text_file(context.output, split).open("wb") as file:
+                    sizes[split] = 0
+                    for text in pieces.decode_stream(decode, ids):
+                        file.write(text.encode())
+                        sizes[split] += len(text)
+                continue
+            path = storage.rows_file(context.output, split)
+            with storage.write_rows(path, decoded.columns) as writer:
+                for row in self._id_rows(data, split):
+                    writer.add({"text": decode(row)})
+            sizes[split] = writer.count
+        return decoded.model_copy(update={"splits": sizes})
+
+    def _id_rows(self, data: Artifact[Dataset] | None, split: str) -> Iterator[Sequence[int]]:
+        if data is None:
+            flat = [index for index in self.ids or () if isinstance(index, int)]
+            yield from [row for row in self.ids or () if isinstance(row, tuple)] or [flat]
+            return
+        for row in storage.read_rows(storage.rows_file(data.path, split)):
+            # Shifting left a row's last token only among its targets.
+            yield row["tokens"] + [t for t in row.get("targets", [])[-1:] if t != IGNORED]

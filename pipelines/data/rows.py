@@ -1,0 +1,129 @@
+"""What every reader of tables is asked, and what it gives."""
+
+from __future__ import annotations
+
+import codecs
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from pydantic import Field, field_validator
+
+from plait.errors import InputError, suggest
+from plait.ops.schema import Config
+
+ROLES = ("text", "label", "prompt", "response", "messages")
+Format = Literal["text", "lines", "csv", "tsv", "json", "parquet"]
+Selector = int | str
+
+
+class Dialect(Config):
+    """How files are written. Whatever is None is found from each file."""
+
+    format: Format | None = None
+    encoding: str | None = None
+    delimiter: str | None = Field(None, min_length=1, max_length=1)
+    header: bool | None = None
+    quotes: bool | None = None
+    """Whether double quotes enclose cells, or are always part of their text."""
+    decimal: Literal[".", ","] = "."
+
+    @field_validator("delimiter", mode="before")
+    @classmethod
+    def _spelt_out(cls, delimiter: object) -> object:
+        return "\t" if delimiter in ("tab", r"\t") else delimiter
+
+    @field_validator("encoding")
+    @classmethod
+    def _known(cls, encoding: str | None) -> str | None:
+        try:
+            "".encode(encoding or "utf-8")
+            return encoding and codecs.lookup(encoding).name
+        except LookupError:
+            raise ValueError("unknown encoding") from None
+
+
+@dataclass(frozen=True)
+class Reading:
+    dialect: Dialect = field(default_factory=Dialect)
+    wanted: Mapping[str, Selector] = field(default_factory=dict)
+    """The name that each wanted column gets, and its name or number in the file. Empty is all."""
+    note: Callable[[str], None] = lambda text: None
+    partial: bool = False
+    """Whether only the first rows will be asked for, so that fetching the rest is a waste."""
+
+
+class Row(NamedTuple):
+    place: str
+    cells: Mapping[str, Any]
+    typed: bool = True
+    """False where the format has only text, so that `12` may be a number."""
+    classes: tuple[str, ...] = ()
+    """The labels in the order that the source declares, if it does."""
+
+
+def fold(name: str) -> str:
+    """A column's name without the case, spacing and punctuation that people vary."""
+    return re.sub(r"[\s_\-\u200b\ufeff]+", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def natural(text: str) -> list[tuple[int, str, str]]:
+    """A sort key that puts `part2` before `part10`."""
+    parts = re.findall(r"([^0-9]*)([0-9]*)", text)
+    return [k for word, n in parts for k in ((0, word, ""), (len(n.lstrip("0")), n.lstrip("0"), n))]
+
+
+def pick(wanted: Mapping[str, Selector], names: Sequence[str], place: str) -> dict[str, int]:
+    """The position among `names` of each wanted column."""
+    if not wanted:
+        kept = [name.strip() or str(index) for index, name in enumerate(names)]
+        kept = [fold(name) if fold(name) in ROLES else name for name in kept]
+        if len(set(kept)) < len(kept):
+            twice = next(name for name in kept if kept.count(name) > 1)
+            raise _twice(twice, place)
+        return {name: index for index, name in enumerate(kept)}
+    return {name: _position(name, selector, names, place) for name, selector in wanted.items()}
+
+
+def _position(name: str, selector: Selector, names: Sequence[str], place: str) -> int:
+    key = f"data.{name}" if name in ROLES else "data.fields"
+    if isinstance(selector, int):
+        if 0 <= selector < len(names):
+            return selector
+        raise InputError(
+            f"{key} is column {selector}, but the columns are numbered 0 to {len(names) - 1}",
+            place=place,
+        )
+    found = [index for index, other in enumerate(names) if other == selector] or [
+        index for index, other in enumerate(names) if fold(other) == fold(selector)
+    ]
+    if len(found) > 1:
+        raise _twice(selector, place)
+    if not found:
+        hint = suggest(selector, (other.strip()[:40] for other in names))
+        raise InputError(f"no column {selector!r}, which {key} names", place=place, hint=hint)
+    return found[0]
+
+
+def _twice(name: str, place: str) -> InputError:
+    return InputError(
+        f"two columns are named {name!r}",
+        place=place,
+        hint="rename one, or choose columns by number and set data.header=true",
+    )
+
+
+def from_records(
+    records: Iterable[tuple[str, Mapping[str, Any]]], wanted: Mapping[str, Selector]
+) -> Iterator[Row]:
+    """Rows from mappings, each with its place. Numbers count the keys of the first."""
+    names: list[str] = []
+    chosen: dict[str, int] = {}
+    for place, record in records:
+        if (keys := list(record)) != names:
+            names, chosen = keys, pick(wanted, keys, place)
+            if wanted:
+                wanted = {name: names[index] for name, index in chosen.items()}
+        yield Row(place, {name: record[names[index]] for name, index in chosen.items()})

@@ -1,0 +1,278 @@
+"""What a `data.path` names: built-in data, local files, or a data set that `datasets` loads."""
+
+from __future__ import annotations
+
+import glob
+import hashlib
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from plait.errors import InputError, suggest
+from plait.pipelines import hub
+from plait.pipelines.artifacts import digest_file, digest_json
+from plait.pipelines.data.built_in import BUILT_IN
+from plait.pipelines.data.delimited import read_delimited
+from plait.pipelines.data.records import read_json, read_parquet
+from plait.pipelines.data.rows import Format, Reading, Row, from_records, natural, pick
+from plait.pipelines.data.text import COMPRESSED, read_lines, read_text
+
+WHOLE = "all"
+"""The only split of a source that has none of its own."""
+VALIDATION_NAMES = ("validation", "valid", "val", "dev")
+
+_FORMATS: dict[str, Format] = {
+    **dict.fromkeys([".txt", ".text", ".md", ".raw"], "text"),
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
+    **dict.fromkeys([".tsv", ".tab"], "tsv"),
+    ".csv": "csv",
+    ".parquet": "parquet",
+}
+_NOT_DATA = re.compile(r"\..*|__MACOSX|(readme|licen[cs]e)(\..*)?", re.IGNORECASE)
+_SPLIT_NAME = re.compile(rf"(?<![a-z])(train|test|{'|'.join(VALIDATION_NAMES)})(?:ing)?(?![a-z])")
+
+
+class Source(ABC):
+    document = False
+    """Whether to read it with `text` rather than `rows`."""
+
+    @abstractmethod
+    def digest(self) -> str:
+        """Changes whenever the contents do, and not when they are moved or touched."""
+
+    def splits(self) -> Sequence[str]:
+        return [WHOLE]
+
+    def text(self, split: str, reading: Reading) -> Iterator[str]:
+        raise NotImplementedError
+
+    @abstractmethod
+    def rows(self, split: str, reading: Reading) -> Iterator[Row]: ...
+
+
+def find_source(path: str, reading: Reading, config: str | None, revision: str) -> Source:
+    if path.startswith("builtin:"):
+        return BuiltIn(path.removeprefix("builtin:"))
+    local = Path(path).expanduser()
+    if local.is_file():
+        return LocalFiles([local], reading)
+    if local.is_dir():
+        if config is not None or _made_for_datasets(local):
+            return HubDataset(hub.resolve(path), config)
+        return LocalFiles(_files_in(local), reading, folder=local)
+    if glob.has_magic(path):
+        matches = [Path(match) for match in glob.glob(str(local), recursive=True)]
+        if files := [match for match in matches if match.is_file()]:
+            return LocalFiles(files, reading)
+        raise InputError(f"no file matches {path}")
+    if _suffix(local) in _FORMATS or not hub.is_hub_name(path):
+        raise hub.no_such_path(path)
+    return HubDataset(hub.resolve(path, revision, "dataset"), config)
+
+
+class BuiltIn(Source):
+    def __init__(self, name: str) -> None:
+        if name not in BUILT_IN:
+            raise InputError(f"no built-in data named {name!r}", hint=suggest(name, BUILT_IN))
+        self._name, self._contents = name, BUILT_IN[name]()
+        self.document = isinstance(self._contents, str)
+
+    def digest(self) -> str:
+        text = json.dumps(self._contents, default=lambda array: array.tolist())
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def text(self, split: str, reading: Reading) -> Iterator[str]:
+        yield str(self._contents)
+
+    def rows(self, split: str, reading: Reading) -> Iterator[Row]:
+        assert not isinstance(self._contents, str)
+        places = ((f"{self._name}, row {n}", row) for n, row in enumerate(self._contents, 1))
+        return from_records(places, reading.wanted)
+
+
+class LocalFiles(Source):
+    """Files read one after another, in natural order; or by split, if their names tell it."""
+
+    def __init__(self, files: list[Path], reading: Reading, folder: Path | None = None) -> None:
+        self._ignored: list[Path] = []
+        if folder is not None and reading.dialect.format is None:
+            self._ignored = [file for file in files if _suffix(file) not in _FORMATS]
+            files = [file for file in files if _suffix(file) in _FORMATS]
+        if not files:
+            raise InputError(
+                f"{folder} holds no data files",
+                hint=f"their names end in {', '.join(_FORMATS)}; for others, set data.format",
+            )
+        files = sorted(files, key=lambda file: natural(str(file)))
+        self._formats = {file: _format(file, reading) for file in files}
+        texts = [file for file in files if self._formats[file] == "text"]
+        self.document = bool(texts)
+        if texts and len(texts) < len(files):
+            table = next(file for file in files if file not in texts)
+            raise InputError(
+                f"{texts[0]} is a continuous text, but {table} is a table",
+                hint=f"choose one kind with a glob, such as '{table.parent}/*{table.suffix}'",
+            )
+        self._splits = _by_split(files)
+
+    def digest(self) -> str:
+        try:
+            return digest_json(
+                {
+                    split: [(self._formats[file], digest_file(file)) for file in files]
+                    for split, files in self._splits.items()
+                }
+            )
+        except OSError as error:
+            raise InputError(f"cannot be read: {error.strerror}", place=error.filename) from error
+
+    def splits(self) -> Sequence[str]:
+        return list(self._splits)
+
+    def text(self, split: str, reading: Reading) -> Iterator[str]:
+        files = self._files(split, reading)
+        if len(files) > 1:
+            reading.note(f"{len(files):,} files, from {files[0]}, were joined end to end")
+        for file in files:
+            yield from read_text(file, reading.dialect.encoding, reading.note)
+
+    def rows(self, split: str, reading: Reading) -> Iterator[Row]:
+        for file in self._files(split, reading):
+            match self._formats[file]:
+                case "json":
+                    yield from read_json(file, reading)
+                case "parquet":
+                    yield from read_parquet(file, reading)
+                case "lines":
+                    yield from from_records(_lines(file, reading), reading.wanted)
+                case format:
+                    yield from read_delimited(file, reading, "," if format == "csv" else "\t")
+
+    def _files(self, split: str, reading: Reading) -> list[Path]:
+        if self._ignored:
+            reading.note(
+                f"passed over {len(self._ignored):,} file(s) of unknown format, such as "
+                f"{self._ignored[0]}"
+            )
+        return self._splits[split]
+
+
+class HubDataset(Source):
+    """A hub data set, or a folder laid out as one or written by `save_to_disk`."""
+
+    def __init__(self, repository: hub.Repository, config: str | None) -> None:
+        self._repository, self._config = repository, config
+
+    def digest(self) -> str:
+        folder = Path(self._repository.name)
+        files = [] if self._repository.commit else [folder / "README.md", *_files_in(folder)]
+        return self._repository.identity(file.relative_to(folder).as_posix() for file in files)
+
+    def splits(self) -> Sequence[str]:
+        return list(self._streams)
+
+    def rows(self, split: str, reading: Reading) -> Iterator[Row]:
+        table = self._streams[split] if reading.partial else self._load(streaming=False)[split]
+        where = f"{self._repository.name} ({split})"
+        features = table.features or {}
+        label = None
+        if features and reading.wanted:
+            names = list(features)
+            chosen = {name: names[i] for name, i in pick(reading.wanted, names, where).items()}
+            reading = Reading(wanted=chosen)
+            table = table.select_columns(sorted(set(chosen.values())))
+            label = features.get(chosen.get("label"))
+        classes = tuple(getattr(label, "names", ()))
+        places = ((f"{where}, row {number}", row) for number, row in enumerate(table, 1))
+        for row in from_records(places, reading.wanted):
+            if classes:
+                index = row.cells["label"]  # The hub marks a row that has no label with -1.
+                name = classes[index] if index is not None and index >= 0 else None
+                row = row._replace(cells={**row.cells, "label": name}, classes=classes)
+            yield row
+
+    @cached_property
+    def _streams(self) -> dict[str, Any]:
+        return self._load(streaming=True)
+
+    def _load(self, *, streaming: bool) -> dict[str, Any]:
+        hub.silence_telemetry()
+        import datasets
+
+        datasets.disable_progress_bars()
+        name, commit = self._repository.name, self._repository.commit
+        try:
+            with hub.hub_errors(name, "dataset"):
+                if commit is None and _saved_to_disk(Path(name)):
+                    loaded = datasets.load_from_disk(name)
+                    return dict(loaded) if isinstance(loaded, dict) else {WHOLE: loaded}
+                # Its cache knows local files by their times, so they are always streamed.
+                streaming = streaming or commit is None
+                return dict(
+                    datasets.load_dataset(name, self._config, revision=commit, streaming=streaming)
+                )
+        except InputError:
+            raise
+        except (ValueError, FileNotFoundError, RuntimeError) as error:
+            hint = "set data.config" if "config" in str(error).lower() else ""
+            raise InputError(f"cannot load {name}: {error}", hint=hint) from error
+
+
+def _saved_to_disk(folder: Path) -> bool:
+    marks = (["dataset_dict.json"], ["state.json", "dataset_info.json"])
+    return any(all((folder / name).is_file() for name in names) for names in marks)
+
+
+def _made_for_datasets(folder: Path) -> bool:
+    card = folder / "README.md"
+    has_configs = card.is_file() and re.search(rb"(?m)^configs:", card.read_bytes())
+    return bool(has_configs) or _saved_to_disk(folder)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [
+        path
+        for path in folder.rglob("*")
+        if path.is_file() and not any(map(_NOT_DATA.fullmatch, path.relative_to(folder).parts))
+    ]
+
+
+def _suffix(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
+
+
+def _format(path: Path, reading: Reading) -> Format:
+    if reading.dialect.format:
+        return reading.dialect.format
+    format = _FORMATS.get(_suffix(path), "text")
+    # Spreadsheets save tables as .txt too, and asking for columns says that this is one.
+    return (
+        "tsv" if format == "text" and dict(reading.wanted) not in ({}, {"text": "text"}) else format
+    )
+
+
+def _by_split(files: list[Path]) -> dict[str, list[Path]]:
+    """Keeps `test.csv` out of training when it lies beside `train.csv`."""
+    shared = 0
+    while len(files) > 1 and len({file.parts[: shared + 1] for file in files}) == 1:
+        shared += 1
+    splits: dict[str, list[Path]] = {}
+    for file in files:
+        found = _SPLIT_NAME.search("/".join(file.parts[shared:]).lower())
+        splits.setdefault(found[1] if found else "other", []).append(file)
+    return splits if "train" in splits and set(splits) - {"train", "other"} else {WHOLE: files}
+
+
+def _lines(path: Path, reading: Reading) -> Iterator[tuple[str, dict[str, str]]]:
+    blank = 0
+    for number, line in read_lines(path, reading.dialect.encoding, reading.note):
+        if line.strip():
+            yield f"{path}:{number}", {"text": line}
+        else:
+            blank += 1
+    if blank:
+        reading.note(f"{path}: skipped {blank:,} blank line(s)")

@@ -1,0 +1,191 @@
+"""The step that takes a ready-made tokenizer from a file, a folder or the hub."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+
+from plait.errors import InputError
+from plait.pipelines import hub
+from plait.pipelines.artifacts import ArtifactType
+from plait.pipelines.context import Context, Setting
+from plait.pipelines.data.codec import SPECIAL_TOKENS, Codec
+from plait.pipelines.data.types import Tokenizer
+from plait.pipelines.step import Step, step
+
+_COMPANIONS = (
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json"),
+    *("chat_template.jinja", "vocab.txt", "vocab.json", "merges.txt"),
+)
+# Older repositories leave their special tokens to the defaults of a class in transformers.
+_BERT = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
+_GPT2 = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+_ROBERTA = {
+    "bos_token": "<s>",
+    "cls_token": "<s>",
+    "eos_token": "</s>",
+    "sep_token": "</s>",
+    **{f"{role}_token": f"<{role}>" for role in ("pad", "unk", "mask")},
+}
+
+
+@step("tokenizer.load")
+class LoadTokenizer(Step):
+    """Load a tokenizer, with its special tokens and chat template."""
+
+    seeded = False
+    libraries = ("tokenizers",)
+
+    source: str
+    revision: str = "main"
+    file: str = "tokenizer.json"
+
+    def identity(self, inputs: Mapping[str, ArtifactType]) -> dict[str, Any]:
+        repository, file = self._locate()
+        return {"source": repository.identity([file, *_COMPANIONS]), "file": file}
+
+    def check(self, setting: Setting) -> Tokenizer:
+        return load_codec(*self._locate()).type
+
+    def run(self, context: Context) -> Tokenizer:
+        return load_codec(*self._locate()).save(context.output)
+
+    def _locate(self) -> tuple[hub.Repository, str]:
+        path = Path(self.source).expanduser()
+        if path.is_file():
+            return hub.resolve(str(path.absolute().parent)), path.name
+        if path.suffix in (".json", ".txt") and not path.exists():
+            raise hub.no_such_path(self.source)
+        return hub.resolve(self.source, self.revision), self.file
+
+
+def has_tokenizer(repository: hub.Repository) -> bool:
+    return bool({"tokenizer.json", "vocab.txt", "vocab.json"} & {*repository.files})
+
+
+def load_codec(repository: hub.Repository, file: str = "tokenizer.json") -> Codec:
+    """The tokenizer of a repository, with all its settings gathered into one config."""
+    model = _json(repository, "config.json")
+    config = _json(repository, "special_tokens_map.json")
+    config |= {k: v for k, v in _json(repository, "tokenizer_config.json").items() if v is not None}
+    for name in SPECIAL_TOKENS:
+        if isinstance(config.get(name), dict):
+            config[name] = config[name].get("content")
+    if "chat_template.jinja" in repository.files:
+        config["chat_template"] = repository.fetch("chat_template.jinja").read_text("utf-8")
+    elif isinstance(templates := config.get("chat_template"), list):
+        config["chat_template"] = {t["name"]: t["template"] for t in templates}.get("default")
+
+    if file == "tokenizer.json" and file not in repository.files:
+        file = next((f for f in ("vocab.txt", "vocab.json") if f in repository.files), file)
+    if file == "tokenizer.json" and file not in repository.files:
+        raise InputError(
+            f"{repository.name} has no tokenizer.json, vocab.txt or vocab.json",
+            hint="convert its tokenizer by loading and saving it with transformers' AutoTokenizer",
+        )
+    pipeline = _pipeline(repository, file, config, model)
+    for role in ("bos", "eos", "pad"):
+        index = model.get(f"{role}_token_id")
+        if isinstance(index, int) and index in pipeline.get_added_tokens_decoder():
+            config.setdefault(f"{role}_token", pipeline.id_to_token(index))
+    for usual in (_BERT, _GPT2, _ROBERTA):
+        if all(pipeline.token_to_id(token) is not None for token in usual.values()):
+            config = usual | config
+    return Codec(pipeline, config)
+
+
+def _pipeline(
+    repository: hub.Repository, file: str, config: Mapping[str, Any], model: Mapping[str, Any]
+) -> tokenizers.Tokenizer:
+    path = repository.fetch(file)
+    merges = repository.fetch("merges.txt") if file == "vocab.json" else None
+    family = str(config.get("tokenizer_class") or model.get("model_type") or "")
+    family = family.lower().removesuffix("fast").removesuffix("tokenizer")
+    known = ("gpt2", "roberta", "bart") if merges else ("bert", "distilbert", "electra")
+    if file in ("vocab.txt", "vocab.json") and family and family not in known:
+        raise InputError(
+            f"{repository.name} has only a {file}, which does not say how {family} splits text",
+            hint="convert its tokenizer by loading and saving it with transformers' AutoTokenizer",
+        )
+    try:
+        if merges:
+            pipeline, usual = _byte_level(path, merges, config, framed=family in known[1:])
+        elif path.suffix == ".txt":
+            pipeline, usual = _word_piece(path, config), _BERT
+        else:
+            return tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # The library raises nothing more exact.
+        raise InputError(f"not a tokenizer: {error}", place=str(path)) from error
+    special = [config.get(name, usual.get(name)) for name in SPECIAL_TOKENS]
+    pipeline.add_special_tokens([t for t in special if t and pipeline.token_to_id(t) is not None])
+    _add_tokens(pipeline, repository, config)
+    return pipeline
+
+
+def _word_piece(path: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    names = {**_BERT, **config}
+    pipeline = tokenizers.Tokenizer(
+        models.WordPiece.from_file(str(path), unk_token=names["unk_token"])
+    )
+    pipeline.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=config.get("tokenize_chinese_chars", True),
+        strip_accents=config.get("strip_accents"),
+        lowercase=config.get("do_lower_case", True),
+    )
+    pipeline.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    pipeline.post_processor = processors.BertProcessing(*_ends(pipeline, names))
+    pipeline.decoder = decoders.WordPiece()
+    return pipeline
+
+
+def _byte_level(
+    vocab: Path, merges: Path, config: Mapping[str, Any], *, framed: bool
+) -> tuple[tokenizers.Tokenizer, Mapping[str, str]]:
+    spaced = bool(config.get("add_prefix_space"))
+    pipeline = tokenizers.Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
+    pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=spaced)
+    pipeline.decoder = decoders.ByteLevel()
+    if framed:
+        ends = _ends(pipeline, {**_ROBERTA, **config})
+        pipeline.post_processor = processors.RobertaProcessing(*ends, add_prefix_space=spaced)
+    return pipeline, _ROBERTA if framed else _GPT2
+
+
+def _ends(pipeline: tokenizers.Tokenizer, names: Mapping[str, Any]) -> list[tuple[str, int]]:
+    ends = [(names[key], pipeline.token_to_id(names[key])) for key in ("sep_token", "cls_token")]
+    for token, index in ends:
+        if index is None:
+            raise ValueError(f"it has no {token}")
+    return ends
+
+
+def _add_tokens(
+    pipeline: tokenizers.Tokenizer, repository: hub.Repository, config: Mapping[str, Any]
+) -> None:
+    added = {i: {"content": t} for t, i in _json(repository, "added_tokens.json").items()}
+    added |= {int(i): token for i, token in config.get("added_tokens_decoder", {}).items()}
+    for index, token in sorted(added.items()):
+        pipeline.add_tokens([tokenizers.AddedToken(**token)])
+        if pipeline.token_to_id(token["content"]) != index:
+            raise InputError(
+                f"the added token {token['content']!r} of {repository.name} cannot have the id "
+                f"{index}, since the ids before it are not all defined"
+            )
+
+
+def _json(repository: hub.Repository, file: str) -> dict[str, Any]:
+    if file not in repository.files:
+        return {}
+    path = repository.fetch(file)
+    try:
+        contents = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"not valid JSON: {error}", place=str(path)) from error
+    if not isinstance(contents, dict):
+        raise InputError("expected a JSON object", place=str(path))
+    return contents
