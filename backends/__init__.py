@@ -1,0 +1,1 @@
+"""How a graph runs. A backend's framework is imported only when that backend is opened."""

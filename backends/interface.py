@@ -1,0 +1,94 @@
+"""The little that a backend offers: move arrays, run a graph, and differentiate it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.backends.interpreter import Array
+from plait.backends.traits import Traits
+from plait.errors import CheckError
+from plait.ops.graph import Arrays, Graph
+
+
+class Result(NamedTuple):
+    """What a call gives. The arrays are on the device, and may not be computed yet."""
+
+    outputs: dict[str, Array]
+    updates: dict[str, Array]
+    checks: tuple[Array, ...]
+    """For each of the graph's checks, its verdict and then its details."""
+    gradients: dict[str, Array]
+
+    @staticmethod
+    def of(graph: Graph, results: Sequence[Array]) -> Result:
+        """From arrays in the order of `graph.results`."""
+        rest = iter(results)
+        outputs = {name: next(rest) for name in graph.outputs}
+        return Result(outputs, {name: next(rest) for name in graph.updates}, tuple(rest), {})
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """Asks for the gradient of the sum of the output `of`, for the inputs or parameters `wrt`."""
+
+    of: str
+    wrt: tuple[str, ...]
+
+
+Executable: TypeAlias = Callable[[Mapping[str, Array], int], Result]
+"""Takes an array for each of `graph.sources` (others are ignored), and a seed for random ops."""
+
+
+class Backend(ABC):
+    traits: Traits
+    device: str
+    """The device really in use, in words."""
+
+    @abstractmethod
+    def place(self, array: NDArray[Any], dtype: str | None = None) -> Array:
+        """A copy on the device, converted to `dtype` if that is given."""
+
+    @abstractmethod
+    def fetch(self, array: Array) -> NDArray[Any]:
+        """A copy on the host. NumPy has no bfloat16, so that becomes float32."""
+
+    @abstractmethod
+    def load(self, lowered: Graph, gradient: Gradient | None = None) -> Executable:
+        """Prepare a graph that has been through `passes.lower`."""
+
+    def compile(self, graph: Graph, gradient: Gradient | None = None) -> Executable:
+        """Prepare a graph, with this backend's kernels wherever their guards allow."""
+        self.traits.refuse_unsupported(graph)
+        return self.load(self.traits.lower(graph), gradient)
+
+    def feed(self, graph: Graph, arrays: Mapping[str, NDArray[Any]]) -> dict[str, Array]:
+        """Place those of the arrays that the graph takes, in the types that it takes them in."""
+        sources = graph.sources
+        return {n: self.place(a, sources[n].dtype) for n, a in arrays.items() if n in sources}
+
+    def verify(self, graph: Graph, checks: Sequence[Array]) -> None:
+        """Raise the first check that failed in a call. It waits for the device."""
+        rest = iter(checks)
+        for check in graph.checks:
+            holds, details = next(rest), [next(rest) for _ in check.details]
+            if not self.fetch(holds):
+                numbers = (f"{self.fetch(d).item():.9g}" for d in details)
+                message = check.message.format(*numbers) if details else check.message
+                raise CheckError(message, place=str(check.origin))
+
+    def run(self, graph: Graph, arrays: Mapping[str, NDArray[Any]], seed: int = 0) -> Arrays:
+        """One call, from host arrays to host arrays."""
+        result = self.compile(graph)(self.feed(graph, arrays), seed)
+        self.verify(graph, result.checks)
+        return {name: self.fetch(array) for name, array in result.outputs.items()}
+
+
+def derive_seed(*parts: int) -> int:
+    """A 32-bit seed for one call, such as from the run's seed, the update and the micro-batch."""
+    return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0])

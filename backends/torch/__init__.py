@@ -1,0 +1,1 @@
+"""The `cpu` and `cuda` backends. Only `traits` can be imported without PyTorch."""

@@ -1,0 +1,61 @@
+"""Runs graphs with PyTorch, on the CPU or a CUDA device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from plait.backends.interface import Backend, Executable, Gradient, Result
+from plait.backends.interpreter import Frame, bind_sizes
+from plait.backends.torch.modules import build_module
+from plait.backends.torch.primitives import torch_dtype
+from plait.backends.torch.traits import torch_traits
+from plait.ops.graph import Graph, nodes
+
+
+class TorchBackend(Backend):
+    def __init__(self, device: str) -> None:
+        self.target = torch.device(device)
+        self.traits = torch_traits(device)
+        self.device = torch.cuda.get_device_name() if device == "cuda" else device
+
+    def place(self, array: NDArray[Any], dtype: str | None = None) -> Tensor:
+        tensor = torch.from_numpy(np.array(array, order="C"))
+        return tensor.to(self.target, torch_dtype(dtype) if dtype else None)
+
+    def fetch(self, array: Tensor) -> NDArray[Any]:
+        dtype = torch.float32 if array.dtype == torch.bfloat16 else array.dtype
+        return array.detach().to("cpu", dtype, copy=True).contiguous().numpy()
+
+    def load(self, lowered: Graph, gradient: Gradient | None = None) -> Executable:
+        module = build_module(lowered)
+        name_of = {value: name for name, value in lowered.sources.items()}
+        arguments = [name_of[value] for value in module.arguments]
+        random = any(node.random for node in nodes(lowered.body))
+
+        def execute(arrays: Mapping[str, Tensor], seed: int) -> Result:
+            if random:
+                torch.manual_seed(seed)
+            frame = Frame(bind_sizes(lowered.inputs, arrays), self.target)
+            if gradient is None:
+                with torch.no_grad():
+                    return Result.of(lowered, module(frame, *[arrays[n] for n in arguments]))
+            leaves = {name: arrays[name].detach().requires_grad_() for name in gradient.wrt}
+            results = module(frame, *[leaves.get(name, arrays[name]) for name in arguments])
+            total = Result.of(lowered, results).outputs[gradient.of].sum()
+            result = Result.of(lowered, [array.detach() for array in results])
+            return result._replace(gradients=_gradients(total, leaves))
+
+        return execute
+
+
+def _gradients(total: Tensor, leaves: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    if not total.requires_grad:
+        return {name: torch.zeros_like(leaf) for name, leaf in leaves.items()}
+    found = torch.autograd.grad(total, list(leaves.values()), materialize_grads=True)
+    return dict(zip(leaves, found, strict=True))

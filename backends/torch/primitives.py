@@ -1,0 +1,136 @@
+"""Every primitive, in PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from plait.backends.interpreter import Frame, Lowerings, Routine, framed
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    return getattr(torch, name)
+
+
+def _source(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @framed
+    def lowering(frame: Frame, *, dtype: str = "int64", **attributes: Any) -> Tensor:
+        return make(*attributes.values(), dtype=torch_dtype(dtype), device=frame.device)
+
+    return lowering
+
+
+def _slice(x: Tensor, *, dim: int, start: int, size: int, step: int) -> Tensor:
+    if step == 1:
+        return x.narrow(dim, start, size)
+    return x[(slice(None),) * dim + (slice(start, start + size * step, step),)]
+
+
+def _take(x: Tensor, index: Tensor, *, dim: int) -> Tensor:
+    if dim == 0 and x.ndim == 2 and x.is_floating_point():
+        return F.embedding(index, x)
+    rows = x.index_select(dim, index.reshape(-1))
+    return rows.reshape((*x.shape[:dim], *index.shape, *x.shape[dim + 1 :]))
+
+
+def _prod(x: Tensor, *, dims: Sequence[int]) -> Tensor:
+    for dim in reversed(dims):
+        x = x.prod(dim)
+    return x
+
+
+def _conv(x: Tensor, weight: Tensor, **geometry: Any) -> Tensor:
+    return (F.conv1d, F.conv2d, F.conv3d)[x.ndim - 3](x, weight, **geometry)
+
+
+def _conv_transpose(x: Tensor, weight: Tensor, **geometry: Any) -> Tensor:
+    functions = F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d
+    return functions[x.ndim - 3](x, weight, **geometry)
+
+
+@framed
+def _scan(
+    frame: Frame,
+    *inputs: Tensor,
+    body: Routine,
+    carried: int,
+    scanned: int,
+    length: int,
+    recompute: bool,
+) -> Sequence[Tensor]:
+    carry, captured = inputs[:carried], inputs[carried + scanned :]
+    # Indexing each step instead would make the backward pass quadratic in the length.
+    xs = [x.unbind() for x in inputs[carried : carried + scanned]]
+    steps = []
+    for i in range(length):
+        arguments = (frame, *carry, *[x[i] for x in xs], *captured)
+        if recompute and torch.is_grad_enabled():
+            results = checkpoint(body, *arguments, use_reentrant=False)
+        else:
+            results = body(*arguments)
+        carry = results[:carried]
+        steps.append(results[carried:])
+    if steps:
+        return (*carry, *[torch.stack(y) for y in zip(*steps, strict=True)])
+    empty = [
+        torch.empty((0, *frame.shape(y)), dtype=torch_dtype(y.dtype), device=frame.device)
+        for y in body.results[carried:]
+    ]
+    return (*carry, *empty)
+
+
+@framed
+@torch.no_grad()
+def _while(frame: Frame, *inputs: Tensor, body: Routine, carried: int) -> Sequence[Tensor]:
+    carry = tuple(x.detach() for x in inputs[:carried])
+    while carry[0]:
+        carry = body(frame, *carry, *inputs[carried:])
+    return carry
+
+
+_SAME_NAME = (
+    "negative", "absolute", "sign", "floor", "exp", "expm1", "log", "log1p", "sqrt", "sin", "cos",
+    "tanh", "sigmoid", "erf", "add", "subtract", "multiply", "divide", "floor_divide", "maximum",
+    "minimum", "atan2", "less", "less_equal", "bitwise_and", "bitwise_or", "bitwise_xor", "where",
+    "real", "imag", "complex", "matmul", "argmax", "cumsum", "reshape",
+)  # fmt: skip
+
+PRIMITIVES: Lowerings = {name: getattr(torch, name) for name in _SAME_NAME} | {
+    "scalar": _source(lambda value, **options: torch.full((), value, **options)),
+    "table": _source(torch.tensor),
+    "iota": _source(torch.arange),
+    "uniform": _source(torch.rand),
+    "normal": _source(torch.randn),
+    "cast": lambda x, *, dtype: x.to(torch_dtype(dtype)),
+    "stop_gradient": torch.detach,
+    "round_even": torch.round,
+    "power": torch.pow,
+    "equal": torch.eq,
+    "shift_left": torch.bitwise_left_shift,
+    "shift_right": torch.bitwise_right_shift,
+    "permute": lambda x, *, order: x.permute(order),
+    "broadcast": lambda x, *, shape: x.expand(shape),
+    "slice": _slice,
+    "concat": lambda *parts, dim: torch.cat(parts, dim),
+    "split": lambda x, *, dim, sizes: x.split_with_sizes(sizes, dim),
+    "take": _take,
+    "take_along": lambda x, index, *, dim: x.gather(dim, index),
+    "scatter_add": lambda x, index, updates, *, dim: x.scatter_add(dim, index, updates),
+    "put": lambda x, index, rows, *, dim: x.index_copy(dim, index, rows),
+    "sum": lambda x, *, dims: x.sum(dims),
+    "prod": _prod,
+    "max": lambda x, *, dims: x.amax(dims),
+    "min": lambda x, *, dims: x.amin(dims),
+    "argsort": lambda x, *, dim: x.argsort(dim=dim, stable=True),
+    "conv": _conv,
+    "conv_transpose": _conv_transpose,
+    "solve": lambda a, b: torch.linalg.solve_ex(a, b).result,
+    "fft": torch.fft.fft,
+    "scan": _scan,
+    "while": _while,
+}

@@ -1,0 +1,83 @@
+"""Which composites PyTorch has kernels for, and when they apply. `kernels` implements them."""
+
+from __future__ import annotations
+
+from plait.backends.traits import Kernel, Traits
+from plait.ops.graph import Call, Node
+from plait.ops.primitives.declaration import keeps_other_factor, keeps_output, per_input
+from plait.ops.sizes import Size
+from plait.ops.types import is_float
+
+
+def one_float_type(call: Call) -> str | None:
+    dtypes = {value.dtype for name, value in call.tensors.items() if name != "mask"}
+    if len(dtypes) > 1 or not is_float(dtypes.pop()):
+        return "the inputs are not all of one float type"
+    return None
+
+
+def _attention_guard(call: Call) -> str | None:
+    q, k, v = (call.tensors[name] for name in "qkv")
+    mask = call.tensors.get("mask")
+    if not q.shape[:2] == k.shape[:2] == v.shape[:2]:
+        return "the batch or head axes broadcast"
+    if call.config["causal"] and (mask is not None or q.shape[2] != k.shape[2]):
+        return "PyTorch's causal form takes no mask, and no more keys than queries"
+    if mask is not None and (mask.ndim < 2 or mask.dtype not in ("bool", q.dtype)):
+        return "the mask is neither boolean nor of the queries' type, or has under two axes"
+    return one_float_type(call)
+
+
+def _attention_flops(node: Node) -> Size:
+    q, k = node.inputs[:2]
+    return 2 * k.shape[2] * (q.type.size + node.outputs[0].type.size)
+
+
+def _linear_flops(node: Node) -> Size:
+    return 2 * node.outputs[0].type.size * node.inputs[0].shape[-1]
+
+
+def _class_ids(call: Call) -> str | None:
+    if not is_float(call.tensors["logits"].dtype) or call.tensors["target"].dtype != "int64":
+        return "the targets are not int64 class ids"
+    return None
+
+
+KERNELS = (
+    Kernel("activation.gelu", ("x",), ("approximate",), guard=one_float_type),
+    Kernel("math.softmax", ("x",), ("dim",), guard=one_float_type, retains=keeps_output),
+    Kernel("math.log_softmax", ("x",), ("dim",), guard=one_float_type, retains=keeps_output),
+    Kernel(
+        "math.layernorm",
+        ("x", "weight", "bias"),
+        ("eps",),
+        settled=("affine", "bias", "init"),
+        guard=one_float_type,
+    ),
+    Kernel(
+        "projection.linear",
+        ("x", "weight", "bias"),
+        settled=("out_features", "in_features", "bias", "init"),
+        guard=one_float_type,
+        matmul_flops=_linear_flops,
+        retains=keeps_other_factor,
+    ),
+    Kernel(
+        "attention.sdpa",
+        ("q", "k", "v", "mask"),
+        ("causal", "dropout", "scale", "random"),
+        guard=_attention_guard,
+        matmul_flops=_attention_flops,
+    ),
+    Kernel(
+        "train.loss.cross_entropy",
+        ("logits", "target"),
+        ("reduction", "ignore_index", "label_smoothing"),
+        guard=_class_ids,
+        elementwise=per_input,
+    ),
+)
+
+
+def torch_traits(name: str) -> Traits:
+    return Traits(name, KERNELS)

@@ -1,0 +1,84 @@
+"""What a backend declares without importing its framework, so that planning can read it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from plait.errors import InputError
+from plait.ops.graph import Call, Graph, Node, nodes
+from plait.ops.passes import lower
+from plait.ops.primitives.declaration import Count, Retains, keeps_inputs, nothing, per_output
+from plait.ops.registry import find_op
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A framework's own implementation of a composite.
+
+    It is called with `tensors` in order (None where absent), and with `config` by keyword. The
+    composite's checks still run beside it, so it must not crash on values that they refuse.
+    """
+
+    name: str
+    """The id of the op that it stands in for."""
+    tensors: tuple[str, ...]
+    config: tuple[str, ...] = ()
+    """May include `random`: whether the expansion draws random numbers."""
+    settled: tuple[str, ...] = ()
+    """Config that only decides which tensors there are. Any other must be at its default."""
+    guard: Callable[[Call], str | None] = lambda call: None
+    """The reason why the kernel cannot take this call, if there is one."""
+    tolerance: float = 1e-5
+    """How far it may be from the expansion, in float32."""
+    matmul_flops: Count = nothing
+    elementwise: Count = per_output
+    retains: Retains = keeps_inputs
+    random: bool = False
+
+    def objection(self, call: Call) -> str | None:
+        if extra := call.tensors.keys() - set(self.tensors):
+            return f"the kernel takes no {min(extra)}"
+        for key, declared in find_op(call.op).schema.model_fields.items():
+            if key not in (*self.config, *self.settled) and call.config[key] != declared.default:
+                return f"the kernel has no {key}"
+        return self.guard(call)
+
+    def node(self, call: Call) -> Node:
+        random = any(node.random for node in nodes(call.body))
+        given = {**call.config, "random": random}
+        attributes = {key: given[key] for key in self.config}
+        attributes["present"] = tuple(name in call.tensors for name in self.tensors)
+        return Node(
+            replace(self, random=True) if random else self,
+            tuple(call.tensors[name] for name in self.tensors if name in call.tensors),
+            attributes,
+            tuple(replace(value, id=-value.id) for value in call.outputs),
+            call.origin,
+        )
+
+
+@dataclass(frozen=True)
+class Traits:
+    name: str
+    kernels: Sequence[Kernel] = ()
+    missing_dtypes: Mapping[str, str] = field(default_factory=dict)
+    """Each with the way out."""
+
+    def kernel_for(self, call: Call) -> Kernel | None:
+        fitting = (k for k in self.kernels if k.name == call.op and not k.objection(call))
+        return next(fitting, None)
+
+    def lower(self, graph: Graph) -> Graph:
+        """The nodes that this backend runs for `graph`."""
+        return lower(graph, lambda call: (k := self.kernel_for(call)) and k.node(call))
+
+    def refuse_unsupported(self, graph: Graph) -> None:
+        for node in nodes(self.lower(graph).body):
+            for value in (*node.inputs, *node.outputs):
+                if value.dtype in self.missing_dtypes:
+                    raise InputError(
+                        f"the {self.name} backend has no {value.dtype}",
+                        place=str(node.origin),
+                        hint=self.missing_dtypes[value.dtype],
+                    )

@@ -1,0 +1,76 @@
+"""What training and evaluation read from a model: sums and counts for each row of a batch.
+
+They are added up over micro-batches, workers and the whole split, and divided once.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from plait.ops import Value, op
+from plait.ops import tensor as T
+from plait.ops.catalogue.losses import IGNORED, cross_entropy
+from plait.ops.catalogue.probability import Probability
+from plait.ops.tracing import training
+
+
+class Tally(NamedTuple):
+    sum: Value
+    count: Value  # type: ignore[assignment]
+
+
+class Scores(NamedTuple):
+    loss: Tally
+    accuracy: Tally
+    predictions: Value
+    targets: Value
+    """-100 where nothing is scored."""
+
+
+@op(
+    "objective.mean",
+    formula="for each row: sum(values where mask), sum(mask)",
+    refs=["arXiv:1706.02677"],
+    example=["normal(3, 4)", "normal(3, 4), integers(2, 3, 4) > 0"],
+    numerics="full",
+)
+def mean(values: Value, mask: Value | None = None) -> Tally:
+    """Makes a loss or a metric of values [B, ...]: their mean wherever the mask is true."""
+    T.expect_axes(values, "values", "B, ...")
+    values = T.to_float(values)
+    within_row = range(1, values.ndim)
+    counted = T.broadcast(T.constant(True) if mask is None else mask.to("bool"), values.shape)
+    return Tally(T.where(counted, values, 0).sum(within_row), counted.sum(within_row))
+
+
+def _scores(logits: Value, targets: Value, label_smoothing: float) -> Scores:
+    smoothing = label_smoothing if training() else 0.0
+    losses = cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+    scored = ~T.equal(targets, IGNORED)
+    predictions = T.argmax(logits)
+    correct = T.equal(predictions, targets)
+    return Scores(mean(losses, scored), mean(correct, scored), predictions, targets)
+
+
+@op(
+    "objective.language_model",
+    formula="mean over scored tokens of -log softmax(logits)[target]",
+    refs=["arXiv:1706.03762"],
+    example="normal(2, 3, 5), np.array([[0, 4, -100], [1, 2, 3]])",
+)
+def language_model(logits: Value, targets: Value, *, label_smoothing: Probability = 0.0) -> Scores:
+    """Scores logits [B, L, V] against target ids [B, L]. Smoothing applies in training only."""
+    T.expect_axes(logits, "logits", "B, L, V")
+    return _scores(logits, targets, label_smoothing)
+
+
+@op(
+    "objective.classification",
+    formula="mean over rows of -log softmax(logits)[label]",
+    refs=["torch.nn.functional.cross_entropy"],
+    example="normal(4, 3), integers(3, 4)",
+)
+def classification(logits: Value, label: Value, *, label_smoothing: Probability = 0.0) -> Scores:
+    """Scores logits [B, C] against class ids [B]. Smoothing applies in training only."""
+    T.expect_axes(logits, "logits", "B, C")
+    return _scores(logits, label, label_smoothing)

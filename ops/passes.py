@@ -1,0 +1,121 @@
+"""From a traced graph to the flat list of nodes that a backend runs."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from plait.ops.graph import Block, Call, Graph, Node, nodes
+from plait.ops.value import Value
+
+Fuse: TypeAlias = Callable[[Call], Node | None]
+"""Gives a node, with outputs of its own, to run instead of a call; or None to expand the call."""
+
+
+def lower(graph: Graph, fuse: Fuse = lambda call: None, *, optimise: bool = True) -> Graph:
+    """Expand or fuse every call, then merge equal nodes and drop dead ones."""
+    block = _lower(Block((), graph.body, graph.results), fuse, optimise)
+    results = iter(block.results)
+    return replace(
+        graph,
+        body=block.body,
+        outputs={name: next(results) for name in graph.outputs},
+        updates={name: next(results) for name in graph.updates},
+        checks=tuple(
+            replace(check, holds=next(results), details=tuple(next(results) for _ in check.details))
+            for check in graph.checks
+        ),
+    )
+
+
+def select(graph: Graph, outputs: Iterable[str]) -> Graph:
+    """The graph for some of its outputs, with only the inputs and checks that bear on them."""
+    kept = {name: graph.outputs[name] for name in outputs}
+    live = _drop_dead(list(nodes(graph.body)), [*kept.values(), *graph.updates.values()])
+    needed = {*kept.values(), *(value for node in live for value in node.inputs)}
+    absent = set(graph.inputs.values()) - needed
+    for node in nodes(graph.body):
+        if absent.intersection(node.inputs):
+            absent.update(node.outputs)
+    return replace(
+        graph,
+        inputs={name: value for name, value in graph.inputs.items() if value in needed},
+        outputs=kept,
+        checks=tuple(check for check in graph.checks if check.holds not in absent),
+    )
+
+
+def fingerprint(graph: Graph) -> str:
+    """A digest of what the graph computes and of how its variables start."""
+    flat = lower(graph)
+    variables = [(name, v.init, v.trainable, v.constraint) for name, v in flat.variables.items()]
+    block = Block(tuple(flat.sources.values()), flat.body, flat.results)
+    text = repr((variables, list(flat.sources), list(flat.outputs), _describe(block)))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _lower(block: Block, fuse: Fuse, optimise: bool) -> Block:
+    flat: list[Node] = []
+    renamed: dict[Value, Value] = {}
+    seen: dict[Hashable, Node] = {}
+
+    def current(values: Iterable[Value]) -> tuple[Value, ...]:
+        return tuple(renamed.get(value, value) for value in values)
+
+    def emit(node: Node) -> None:
+        loops = {key: _lower(inner, fuse, optimise) for key, inner in node.blocks.items()}
+        node = replace(node, inputs=current(node.inputs), attributes={**node.attributes, **loops})
+        if optimise and not node.random:
+            twin = seen.setdefault((node.operation, node.inputs, _attributes(node)), node)
+            if twin is not node:
+                renamed.update(zip(node.outputs, twin.outputs, strict=True))
+                return
+        flat.append(node)
+
+    def walk(body: Iterable[Node | Call]) -> None:
+        for item in body:
+            if isinstance(item, Node):
+                emit(item)
+                continue
+            # A fused call is expanded too, for its checks and state. The rest of it is then dead.
+            walk(item.body)
+            if fused := fuse(item):
+                emit(fused)
+                renamed.update(zip(item.outputs, current(fused.outputs), strict=True))
+
+    walk(block.body)
+    results = current(block.results)
+    return Block(block.arguments, tuple(_drop_dead(flat, results) if optimise else flat), results)
+
+
+def _drop_dead(flat: Sequence[Node], results: Iterable[Value]) -> list[Node]:
+    live = set(results)
+    kept = []
+    for node in reversed(flat):
+        if live.intersection(node.outputs):
+            live.update(node.inputs)
+            kept.append(node)
+    return kept[::-1]
+
+
+def _attributes(node: Node) -> str:
+    # As text, so that 0.0, -0.0 and False are told apart, and NaN equals itself.
+    return repr([(key, _describe(value)) for key, value in sorted(node.attributes.items())])
+
+
+def _describe(value: object) -> object:
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype, hashlib.sha256(value.tobytes()).hexdigest()
+    if not isinstance(value, Block):
+        return value
+    made = (output for node in nodes(value.body) for output in node.outputs)
+    number = {v: i for i, v in enumerate((*value.arguments, *made))}
+    steps = [
+        (node.operation.name, [number[v] for v in node.inputs], _attributes(node))
+        for node in nodes(value.body)
+    ]
+    return [v.type for v in value.arguments], steps, [number[v] for v in value.results]

@@ -1,0 +1,1 @@
+"""The few operations that every backend lowers. Everything else is composed from them."""

@@ -1,0 +1,91 @@
+"""What a primitive declares about itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from plait.ops.graph import Node
+from plait.ops.sizes import Size
+from plait.ops.tracing import tracer
+from plait.ops.types import TensorType
+from plait.ops.value import Value
+
+Count: TypeAlias = Callable[[Node], Size]
+Retains: TypeAlias = Callable[[Node, Sequence[bool]], Sequence[Value]]
+"""Given which inputs need a gradient, the tensors that are kept for the backward pass."""
+
+
+def nothing(node: Node) -> Size:
+    return 0
+
+
+def per_output(node: Node) -> Size:
+    return node.outputs[0].type.size
+
+
+def per_input(node: Node) -> Size:
+    return node.inputs[0].type.size
+
+
+def keeps_nothing(node: Node, needed: Sequence[bool]) -> Sequence[Value]:
+    return ()
+
+
+def keeps_inputs(node: Node, needed: Sequence[bool]) -> Sequence[Value]:
+    return node.inputs
+
+
+def keeps_output(node: Node, needed: Sequence[bool]) -> Sequence[Value]:
+    return node.outputs
+
+
+def keeps_all(node: Node, needed: Sequence[bool]) -> Sequence[Value]:
+    return (*node.inputs, *node.outputs)
+
+
+def keeps_other_factor(node: Node, needed: Sequence[bool]) -> Sequence[Value]:
+    """A product's gradient for one factor needs only the other."""
+    return [node.inputs[1 - i] for i in (0, 1) if needed[i]]
+
+
+def keeps_input(position: int) -> Retains:
+    return lambda node, needed: (node.inputs[position],)
+
+
+PRIMITIVES: dict[str, Primitive] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive:
+    """Calling one adds a node. Backends lower it as `function(*inputs, **attributes)`."""
+
+    name: str
+    opcode: int
+    """Never changed and never used again."""
+    signature: Callable[..., TensorType | tuple[TensorType, ...]]
+    """Output types from input types and attributes. It raises on what it does not accept."""
+    differentiable: bool = True
+    random: bool = False
+    matmul_flops: Count = nothing
+    """A multiply-add is 2."""
+    elementwise: Count = per_output
+    retains: Retains = keeps_nothing
+    view: bool = False
+    """Whether the output can share the memory of the first input."""
+
+    def __post_init__(self) -> None:
+        assert all(self.name != p.name and self.opcode != p.opcode for p in PRIMITIVES.values())
+        PRIMITIVES[self.name] = self
+
+    def emit(self, *inputs: Value, **attributes: Any) -> tuple[Value, ...]:
+        current = tracer()
+        types = self.signature(*(value.type for value in inputs), **attributes)
+        outputs = tuple(map(current.value, types if isinstance(types, tuple) else (types,)))
+        current.body.append(Node(self, inputs, attributes, outputs, current.origin))
+        return outputs
+
+    def __call__(self, *inputs: Value, **attributes: Any) -> Value:
+        (output,) = self.emit(*inputs, **attributes)
+        return output

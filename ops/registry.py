@@ -1,0 +1,205 @@
+"""`@op`: the one declaration from which an op's schema, builder, docs and tests all come."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any, Generic, Literal, ParamSpec, TypeAlias, TypeVar, get_type_hints
+
+from pydantic import create_model
+
+from plait.errors import InputError, located, suggest
+from plait.ops.graph import Call, Node, flatten
+from plait.ops.primitives.sources import constant, full_precision, matmul_precision
+from plait.ops.schema import Config, validate
+from plait.ops.tracing import named, tracer
+from plait.ops.value import Value
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Subgraph: TypeAlias = Callable[..., Any]
+"""The type of a config key that holds a graph. In YAML it is a definition's name, or inline."""
+
+_OPS: dict[str, Op[..., Any]] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Op(Generic[P, R]):
+    """A composite. Its function's positional arguments are tensors; the keyword-only are config."""
+
+    id: str
+    function: Callable[P, R]
+    kind: Literal["tensor", "optimizer"]
+    formula: str
+    refs: tuple[str, ...]
+    examples: tuple[str, ...]
+    aliases: tuple[str, ...]
+    differentiable: bool
+    numerics: str
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    @cached_property
+    def inputs(self) -> tuple[inspect.Parameter, ...]:
+        return tuple(p for p in self.signature.parameters.values() if p.kind != p.KEYWORD_ONLY)
+
+    @cached_property
+    def schema(self) -> type[Config]:
+        hints = get_type_hints(self.function, include_extras=True)
+        fields: dict[str, Any] = {
+            p.name: (hints.get(p.name, Any), ... if p.default is p.empty else p.default)
+            for p in self.signature.parameters.values()
+            if p.kind == p.KEYWORD_ONLY
+        }
+        return create_model(self.id, __base__=Config, **fields)
+
+    def bind(
+        self, args: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The inputs by name, and the whole config, validated."""
+        names = {p.name for p in self.inputs}
+        config = {key: value for key, value in keywords.items() if key not in names}
+        given = {key: value for key, value in keywords.items() if key in names}
+        return bind_inputs(self.inputs, args, given), dict(validate(self.schema, config))
+
+    def apply(self, inputs: Mapping[str, Any], config: Mapping[str, Any]) -> R:
+        """Expand the op on what `bind` gave, and record the call."""
+        current = tracer()
+        origin = current.origin if current.origin.op else replace(current.origin, op=self.id)
+        numerics = self.numerics if current.numerics != "full" else "full"
+        body: list[Node | Call] = []
+        learned: dict[str, Value] = {}
+        with current.within(origin=origin, numerics=numerics), located(str(origin)):
+            inputs = self._tensors(inputs)
+            args: list[Any] = []
+            for p in self.inputs:
+                spread = p.kind == p.VAR_POSITIONAL
+                args += inputs.get(p.name, ()) if spread else [inputs.get(p.name, p.default)]
+            with current.within(body=body, learned=learned):
+                result = self.function(*args, **config)  # type: ignore[call-arg]
+            outputs = tuple(flatten(result).values())
+            if not outputs:
+                raise InputError(f"returned {result!r} where tensors were expected")
+        tensors = {**flatten(inputs), **learned}
+        current.body.append(Call(self.id, tensors, config, outputs, tuple(body), origin))
+        return result
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        with located(str(tracer().origin) or self.id):
+            return self.apply(*self.bind(args, kwargs))
+
+    def at(self, name: str) -> Callable[P, R]:
+        """The op as a named node: its parameters go under `name`, and model edits can find it."""
+
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            origin = tracer().origin
+            with located(str(replace(origin, path=tracer().qualify(name), op=self.id))):
+                inputs, config = self.bind(args, kwargs)
+            return named(name, self.id, inputs, config, lambda s: self.apply(s.inputs, s.config))
+
+        return call
+
+    def _tensors(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Numbers and lists become constants, and mixed precision has its say."""
+        wide = any(v.dtype in ("float64", "complex128") for v in flatten(inputs).values())
+
+        def convert(name: str, given: Any) -> Any:
+            if given is None:
+                return None
+            if isinstance(given, str | Mapping) or flatten(given).keys() - {""}:
+                raise InputError(f"input {name} must be one tensor", hint=_pick_hint(given))
+            if not isinstance(given, Value):
+                with tracer().within(precision="fp64" if wide else tracer().precision):
+                    given = constant(given)
+            if self.numerics:
+                return matmul_precision(given) if self.numerics == "low" else full_precision(given)
+            return given
+
+        spread = {p.name for p in self.inputs if p.kind == p.VAR_POSITIONAL}
+        return {
+            name: tuple(convert(name, v) for v in given) if name in spread else convert(name, given)
+            for name, given in inputs.items()
+        }
+
+
+def _pick_hint(given: object) -> str:
+    parts = list(flatten(given))
+    return f"pick one of its outputs with a dot: {', '.join(parts)}" if parts else ""
+
+
+def bind_inputs(
+    declared: Sequence[inspect.Parameter], args: Sequence[Any], keywords: Mapping[str, Any]
+) -> dict[str, Any]:
+    signature = inspect.Signature([p.replace(annotation=p.empty) for p in declared])
+    try:
+        return dict(signature.bind(*args, **keywords).arguments)
+    except TypeError as error:
+        raise InputError(f"wrong inputs: {error}", hint=f"it takes {signature}") from None
+
+
+def op(
+    id: str,
+    *,
+    formula: str = "",
+    refs: Sequence[str] = (),
+    example: str | Sequence[str] = (),
+    aliases: Sequence[str] = (),
+    differentiable: bool = True,
+    numerics: Literal["", "low", "full"] = "",
+    kind: Literal["tensor", "optimizer"] = "tensor",
+) -> Callable[[Callable[P, R]], Op[P, R]]:
+    """Register a composite under the id that manifests use.
+
+    `example` holds the arguments of a call, such as "normal(2, 3), dim=0" (see `ops.examples`).
+    Under mixed precision, `numerics="low"` casts the op's inputs and parameters to bfloat16, and
+    "full" keeps all of it in float32.
+    """
+
+    def register(function: Callable[P, R]) -> Op[P, R]:
+        examples = (example,) if isinstance(example, str) else tuple(example)
+        declared = Op(
+            id, function, kind, formula, tuple(refs), examples, tuple(aliases), differentiable,
+            numerics,
+        )  # fmt: skip
+        if not function.__module__.startswith("plait."):
+            _load_catalogue()  # So that a clash is reported at the user's declaration.
+        for name in (id, *aliases):
+            if name in _OPS and _OPS[name].function.__module__ != function.__module__:
+                raise InputError(
+                    f"op {name!r} is already declared in {_OPS[name].function.__module__}"
+                )
+            _OPS[name] = declared
+        return declared
+
+    return register
+
+
+@cache
+def _load_catalogue() -> None:
+    catalogue = importlib.import_module("plait.ops.catalogue")
+    for module in pkgutil.walk_packages(catalogue.__path__, f"{catalogue.__name__}."):
+        importlib.import_module(module.name)
+
+
+def all_ops() -> dict[str, Op[..., Any]]:
+    """Every op by id, without aliases."""
+    _load_catalogue()
+    return {name: declared for name, declared in sorted(_OPS.items()) if name == declared.id}
+
+
+def find_op(id: str, also_known: Sequence[str] = ()) -> Op[..., Any]:
+    _load_catalogue()
+    if id not in _OPS:
+        hint = suggest(id, [*_OPS, *also_known])
+        raise InputError(
+            f"unknown op {id!r}",
+            hint=hint or "`plait ops` lists them; name your own op's module under `imports`",
+        )
+    return _OPS[id]
