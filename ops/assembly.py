@@ -185,10 +185,11 @@ class Namespace:
         graphs = () if op in self.definitions else _graph_keys(find_op(op, list(self.definitions)))
         config = {}
         for key, value in merged(base, node.config).items():
-            if (key in graphs and isinstance(value, Mapping)) or ((value := resolve(value, self.settings)) is not None and key in graphs):
-                value = self.subgraph(value)
+            # A graph's own expressions wait until it is expanded, in its own namespace.
+            if not (key in graphs and isinstance(value, Mapping)):
+                value = resolve(value, self.settings)
             if value is not None:  # Null leaves the op's default.
-                config[key] = value
+                config[key] = self.subgraph(value) if key in graphs else value
         return op, config
 
     def _expand(

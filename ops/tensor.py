@@ -17,8 +17,8 @@ from plait.ops.primitives.linear import (
     conv, fft, matmul, solve,
 )  # fmt: skip
 from plait.ops.primitives.movement import (
-    broadcast, concat, full, move_axis, narrow, pad, permute, put, reshape, scatter_add, split, stack,
-    subscript, swap, take, take_along, unsqueeze,
+    broadcast, concat, full, move_axis, narrow, pad, permute, put, reshape, scatter_add, split,
+    stack, subscript, swap, take, take_along, unsqueeze,
 )  # fmt: skip
 from plait.ops.primitives.reductions import (
     argmax, argsort, cumsum, reduce_max, reduce_mean, reduce_min, reduce_prod, reduce_sum,
