@@ -4,9 +4,18 @@ from __future__ import annotations
 
 from typing import Literal
 
+from pydantic import model_validator
+
 from plait.ops.schema import Config
 
 BackendName = Literal["cpu", "cuda", "xla", "metal"]
+DEVICES: dict[BackendName, tuple[str, ...]] = {
+    "cpu": ("cpu",),
+    "cuda": ("gpu",),
+    "xla": ("cpu", "gpu", "tpu"),
+    "metal": ("gpu", "cpu"),
+}
+"""The kinds of device that each backend can use, with its usual one first."""
 
 
 class BackendChoice(Config):
@@ -18,4 +27,11 @@ class BackendChoice(Config):
     @property
     def device_kind(self) -> str:
         """The device asked for, or the backend's usual one."""
-        return self.device or ("gpu" if self.name in ("cuda", "metal") else "cpu")
+        return self.device or DEVICES[self.name][0]
+
+    @model_validator(mode="after")
+    def _has_the_device(self) -> BackendChoice:
+        if self.device_kind not in DEVICES[self.name]:
+            able = " or ".join(name for name in DEVICES if self.device in DEVICES[name])
+            raise ValueError(f"{self.name} cannot use a {self.device}; choose backend={able}")
+        return self

@@ -67,6 +67,10 @@ class Backend(ABC):
         self.traits.refuse_unsupported(graph)
         return self.load(self.traits.lower(graph), gradient)
 
+    def bucket(self, length: int) -> int:
+        """The length to pad a ragged batch to. A backend that compiles each shape rounds it up."""
+        return length
+
     def feed(self, graph: Graph, arrays: Mapping[str, NDArray[Any]]) -> dict[str, Array]:
         """Place those of the arrays that the graph takes, in the types that it takes them in."""
         sources = graph.sources

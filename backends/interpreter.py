@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from plait.errors import InputError
-from plait.ops.graph import Block, Node, nodes
+from plait.ops.graph import Block, Graph, Node, nodes
 from plait.ops.sizes import Symbolic, evaluate, show
 from plait.ops.value import Value
 
@@ -82,6 +82,18 @@ class Routine:
 def routine(block: Block, lowerings: Lowerings) -> Routine:
     instructions = [instruction(node, lowerings) for node in nodes(block.body)]
     return Routine(block.arguments, instructions, block.results)
+
+
+def program(lowered: Graph, lowerings: Lowerings) -> Callable[..., tuple[Array, ...]]:
+    """A function from arrays by name and a random key to the arrays of `lowered.results`."""
+    sources = lowered.sources
+    run = routine(Block(tuple(sources.values()), lowered.body, lowered.results), lowerings)
+
+    def function(arrays: Mapping[str, Array], key: Array) -> tuple[Array, ...]:
+        frame = Frame(bind_sizes(lowered.inputs, arrays), key=key)
+        return run(frame, *[arrays[name] for name in sources])
+
+    return function
 
 
 def instruction(node: Node, lowerings: Lowerings) -> Instruction:

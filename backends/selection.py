@@ -2,29 +2,72 @@
 
 from __future__ import annotations
 
+import importlib
+import platform
+import runpy
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
 from plait.backends.choice import BackendChoice
 from plait.backends.interface import Backend
+from plait.backends.jax.traits import jax_traits
 from plait.backends.learner import Learner
+from plait.backends.mlx.traits import mlx_traits
 from plait.backends.torch.traits import torch_traits
 from plait.backends.traits import Traits
 from plait.errors import InputError
 from plait.ops.graph import Arrays, Graph
 from plait.ops.update import Update
 
+_JAX_PLUGINS = {"gpu": ("jax_plugins", "jax[cuda13]"), "tpu": ("libtpu", "jax[tpu]")}
+
 
 def traits_of(choice: BackendChoice) -> Traits:
     """Imports no framework."""
-    return torch_traits(choice.name)
+    if choice.name == "xla":
+        return jax_traits(choice.device_kind)
+    return mlx_traits() if choice.name == "metal" else torch_traits(choice.name)
 
 
 def require(choice: BackendChoice) -> None:
-    """Refuse a backend or device that this machine does not have."""
-    if choice.name != "cpu":
-        raise InputError(f"{choice.name} is not available", place="backend")
+    """Refuse a backend or device that this machine does not have.
+
+    It imports a framework only to ask a CUDA build of PyTorch for its GPUs.
+    """
+    if choice.name == "xla":
+        _require_module("jax", "JAX is not installed", "pip install 'plait[xla]'")
+        if choice.device_kind != "cpu":
+            module, package = _JAX_PLUGINS[choice.device_kind]
+            way_out = f"pip install '{package}', or set backend.device=cpu"
+            _require_module(module, f"JAX has no {choice.device_kind} support here", way_out)
+    elif choice.name == "metal":
+        on_a_mac = (platform.system(), platform.machine()) == ("Darwin", "arm64")
+        if choice.device_kind == "gpu" and not on_a_mac:
+            raise InputError(
+                "metal needs a Mac with Apple silicon",
+                place="backend",
+                hint="to run the same MLX code slowly on this host, set backend.device=cpu",
+            )
+        _require_module("mlx", "MLX is not installed", "pip install 'plait[metal]'")
+    else:
+        package = _require_module("torch", "PyTorch is not installed", "pip install torch")
+        if choice.name == "cuda":
+            _require_cuda(package)
 
 
 def open_backend(choice: BackendChoice) -> Backend:
     require(choice)
+    if choice.name == "xla":
+        if choice.device_kind == "cpu":
+            _keep_jax_on_the_host()
+        from plait.backends.jax.backend import JaxBackend
+
+        return JaxBackend(choice.device_kind)
+    if choice.name == "metal":
+        from plait.backends.mlx.backend import MlxBackend
+
+        return MlxBackend(choice.device_kind)
     from plait.backends.torch.backend import TorchBackend
 
     return TorchBackend(choice.name)
@@ -34,3 +77,31 @@ def open_learner(
     backend: Backend, model: Graph, update: Update, arrays: Arrays, *, compiled: bool = False
 ) -> Learner:
     return Learner(backend, model, update, arrays)
+
+
+def _require_module(name: str, cause: str, way_out: str) -> Path:
+    if (spec := find_spec(name)) is None:
+        raise InputError(cause, place="backend", hint=way_out)
+    return Path(spec.origin or "").parent
+
+
+def _require_cuda(package: Path) -> None:
+    build = runpy.run_path(str(package / "version.py"))
+    if not (build["cuda"] or build["hip"]):
+        raise InputError(
+            f"this PyTorch ({build['__version__']}) was built without CUDA",
+            place="backend",
+            hint="install a CUDA build (see pytorch.org/get-started), or use backend=cpu",
+        )
+    if not importlib.import_module("torch").cuda.is_available():
+        raise InputError(
+            "PyTorch finds no CUDA GPU",
+            place="backend",
+            hint="check nvidia-smi and CUDA_VISIBLE_DEVICES, or use backend=cpu",
+        )
+
+
+def _keep_jax_on_the_host() -> None:
+    """JAX claims every accelerator that it sees. A program that imported it keeps its own say."""
+    if "jax" not in sys.modules:
+        importlib.import_module("jax").config.update("jax_platforms", "cpu")

@@ -1,0 +1,1 @@
+"""The `xla` backend. Only `traits` can be imported without JAX."""

@@ -1,0 +1,181 @@
+"""Every primitive, in JAX. Where JAX and PyTorch differ at a tie or a kink, PyTorch decides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from plait.backends.interpreter import Frame, Lowerings, Routine, framed
+
+# Otherwise GPUs multiply float32 as TF32, and TPUs as bfloat16.
+_EXACT = lax.Precision.HIGHEST
+
+
+def _draw(sample: Callable[..., Array]) -> Callable[..., Array]:
+    @framed
+    def lowering(frame: Frame, *, shape: tuple[int, ...], dtype: str) -> Array:
+        frame.key, key = jax.random.split(frame.key)
+        return sample(key, shape, dtype)
+
+    return lowering
+
+
+def _cast(x: Array, *, dtype: str) -> Array:
+    if jnp.iscomplexobj(x) and "complex" not in dtype:
+        x = x != 0 if dtype == "bool" else x.real
+    if "int" in dtype and "64" not in dtype and jnp.issubdtype(x.dtype, jnp.floating):
+        x = x.astype("int64")  # XLA would saturate instead of wrapping.
+    return x.astype(dtype)
+
+
+def _power(base: Array, exponent: Array) -> Array:
+    return jnp.where((base == 0) & (exponent == 0), 1, base) ** exponent
+
+
+def _atan2(y: Array, x: Array) -> Array:
+    origin = (x == 0) & (y == 0)
+    x, y = (jnp.where(origin, lax.stop_gradient(part), part) for part in (x, y))
+    return jnp.arctan2(y, x)
+
+
+def _slice(x: Array, *, dim: int, start: int, size: int, step: int) -> Array:
+    return lax.slice_in_dim(x, start, start + max((size - 1) * step + 1, 0), step, dim)
+
+
+def _along(index: Array, dim: int) -> tuple[Array, ...]:
+    grid = jnp.indices(index.shape, sparse=True)
+    return (*grid[:dim], index, *grid[dim + 1 :])
+
+
+def _put(x: Array, index: Array, rows: Array, *, dim: int) -> Array:
+    return x.at[(slice(None),) * dim + (index,)].set(rows, unique_indices=True)
+
+
+def _conv(
+    x: Array,
+    weight: Array,
+    *,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Array:
+    margins = [(n, n) for n in padding]
+    return lax.conv_general_dilated(
+        x, weight, stride, margins, None, dilation, feature_group_count=groups, precision=_EXACT
+    )
+
+
+def _conv_transpose(
+    x: Array,
+    weight: Array,
+    *,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    output_padding: Sequence[int],
+) -> Array:
+    """A convolution of the spread-out input with the mirrored kernel."""
+    channels, outputs, *kernel = weight.shape
+    grouped = weight.reshape(groups, channels // groups, outputs, *kernel).swapaxes(1, 2)
+    mirrored = jnp.flip(grouped.reshape(groups * outputs, -1, *kernel), range(2, x.ndim))
+    reach = (d * (k - 1) - p for d, k, p in zip(dilation, kernel, padding, strict=True))
+    margins = [(n, n + extra) for n, extra in zip(reach, output_padding, strict=True)]
+    return lax.conv_general_dilated(
+        x, mirrored, [1] * len(kernel), margins, stride, dilation,
+        feature_group_count=groups, precision=_EXACT,
+    )  # fmt: skip
+
+
+@framed
+def _scan(
+    frame: Frame,
+    *inputs: Array,
+    body: Routine,
+    carried: int,
+    scanned: int,
+    length: int,
+    recompute: bool,
+) -> Sequence[Array]:
+    def step(state: Any, xs: Sequence[Array]) -> Any:
+        inner = replace(frame, key=state[0])
+        results = body(inner, *state[1], *xs, *inputs[carried + scanned :])
+        return (inner.key, results[:carried]), results[carried:]
+
+    (frame.key, carry), ys = lax.scan(
+        jax.checkpoint(step) if recompute else step,
+        (frame.key, inputs[:carried]),
+        inputs[carried : carried + scanned],
+        length,
+    )
+    return (*carry, *ys)
+
+
+@framed
+def _while(frame: Frame, *inputs: Array, body: Routine, carried: int) -> Sequence[Array]:
+    inputs = lax.stop_gradient(inputs)
+
+    def step(state: Any) -> Any:
+        inner = replace(frame, key=state[0])
+        carry = body(inner, *state[1], *inputs[carried:])
+        return inner.key, carry
+
+    frame.key, carry = lax.while_loop(lambda s: s[1][0], step, (frame.key, inputs[:carried]))
+    return carry
+
+
+_SAME_NAME = (
+    "negative", "floor", "exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh", "add",
+    "subtract", "multiply", "divide", "floor_divide", "maximum", "minimum", "equal", "less",
+    "less_equal", "bitwise_and", "bitwise_or", "bitwise_xor", "where", "real", "imag", "reshape",
+)  # fmt: skip
+
+PRIMITIVES: Lowerings = {name: getattr(jnp, name) for name in _SAME_NAME} | {
+    "scalar": lambda *, value, dtype: jnp.asarray(value, dtype),
+    "table": lambda *, value, dtype: jnp.asarray(value, dtype),
+    "iota": lambda *, size: jnp.arange(size, dtype="int64"),
+    "uniform": _draw(jax.random.uniform),
+    "normal": _draw(jax.random.normal),
+    "cast": _cast,
+    "stop_gradient": lax.stop_gradient,
+    "absolute": lambda x: jnp.where(x == 0, 0, jnp.abs(x)),
+    "sign": lambda x: (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype),
+    "round_even": jnp.rint,
+    "sigmoid": lax.logistic,
+    "erf": lax.erf,
+    "power": _power,
+    "atan2": _atan2,
+    "shift_left": jnp.left_shift,
+    "shift_right": jnp.right_shift,
+    "complex": lambda re, im: lax.complex(*jnp.broadcast_arrays(re, im)),
+    "permute": lambda x, *, order: x.transpose(order),
+    "broadcast": lambda x, *, shape: jnp.broadcast_to(x, shape),
+    "slice": _slice,
+    "concat": lambda *parts, dim: jnp.concatenate(parts, dim),
+    "split": lambda x, *, dim, sizes: jnp.split(x, list(accumulate(sizes[:-1])), dim),
+    "take": lambda x, index, *, dim: jnp.take(x, index, dim, mode="clip"),
+    "take_along": lambda x, index, *, dim: jnp.take_along_axis(x, index, dim, mode="clip"),
+    "scatter_add": lambda x, index, updates, *, dim: x.at[_along(index, dim)].add(updates),
+    "put": _put,
+    "sum": lambda x, *, dims: x.sum(dims),
+    "prod": lambda x, *, dims: x.prod(dims),
+    "max": lambda x, *, dims: x.max(dims),
+    "min": lambda x, *, dims: x.min(dims),
+    "argmax": lambda x, *, dim: x.argmax(dim),
+    "cumsum": lambda x, *, dim: x.cumsum(dim),
+    "argsort": lambda x, *, dim: jnp.argsort(lax.stop_gradient(x), dim, stable=True),
+    "matmul": lambda a, b: jnp.matmul(a, b, precision=_EXACT),
+    "conv": _conv,
+    "conv_transpose": _conv_transpose,
+    "solve": jnp.linalg.solve,
+    "fft": jnp.fft.fft,
+    "scan": _scan,
+    "while": _while,
+}

@@ -1,0 +1,1 @@
+"""The `metal` backend. Only `traits` can be imported without MLX."""

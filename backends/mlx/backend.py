@@ -1,0 +1,60 @@
+"""Runs graphs with MLX, on an Apple GPU or, when asked, on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.backends.interface import Backend, Executable, Gradient, Result
+from plait.backends.interpreter import program
+from plait.backends.mlx.primitives import PRIMITIVES, mlx_dtype
+from plait.backends.mlx.traits import mlx_traits
+from plait.errors import InputError
+from plait.ops.graph import Graph
+
+
+class MlxBackend(Backend):
+    def __init__(self, kind: str) -> None:
+        if kind == "gpu" and not mx.metal.is_available():
+            raise InputError(
+                "MLX finds no Metal GPU", place="backend", hint="set backend.device=cpu"
+            )
+        self.target = mx.Device(mx.gpu if kind == "gpu" else mx.cpu)
+        self.traits = mlx_traits()
+        self.device = str(mx.device_info(self.target)["device_name"]) if kind == "gpu" else "cpu"
+
+    def place(self, array: NDArray[Any], dtype: str | None = None) -> mx.array:
+        with mx.stream(self.target):
+            return mx.array(np.asarray(array, order="C"), mlx_dtype(dtype or array.dtype.name))
+
+    def fetch(self, array: mx.array) -> NDArray[Any]:
+        with mx.stream(self.target):
+            return np.array(array.astype(mx.float32) if array.dtype == mx.bfloat16 else array)
+
+    def load(self, lowered: Graph, gradient: Gradient | None = None) -> Executable:
+        run = program(lowered, PRIMITIVES)
+
+        def differentiate(arrays: Mapping[str, mx.array], key: mx.array, of: Gradient) -> Result:
+            def total(leaves: dict[str, mx.array]) -> tuple[mx.array, ...]:
+                results = run({**arrays, **leaves}, key)
+                return Result.of(lowered, results).outputs[of.of].sum(), *results
+
+            (_, *results), found = mx.value_and_grad(total)({n: arrays[n] for n in of.wrt})
+            return Result.of(lowered, results)._replace(gradients=found)
+
+        def execute(arrays: Mapping[str, mx.array], seed: int) -> Result:
+            with mx.stream(self.target):
+                key = mx.random.key(seed)
+                if gradient and gradient.wrt:
+                    result = differentiate(arrays, key, gradient)
+                else:
+                    result = Result.of(lowered, run(arrays, key))
+                # MLX is lazy: without this, the pending work of a loop would grow without end.
+                mx.async_eval(*result)
+                return result
+
+        return execute

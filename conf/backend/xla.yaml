@@ -1,0 +1,2 @@
+name: xla
+device: null  # cpu (the default), gpu or tpu.
