@@ -162,23 +162,26 @@ def op(
     "full" keeps all of it in float32.
     """
 
-    def register(function: Callable[P, R]) -> Op[P, R]:
+    def declare(function: Callable[P, R]) -> Op[P, R]:
         examples = (example,) if isinstance(example, str) else tuple(example)
         declared = Op(
             id, function, kind, formula, tuple(refs), examples, tuple(aliases), differentiable,
             numerics,
         )  # fmt: skip
-        if not function.__module__.startswith("plait."):
-            _load_catalogue()  # So that a clash is reported at the user's declaration.
-        for name in (id, *aliases):
-            if name in _OPS and _OPS[name].function.__module__ != function.__module__:
-                raise InputError(
-                    f"op {name!r} is already declared in {_OPS[name].function.__module__}"
-                )
-            _OPS[name] = declared
+        register(declared)
         return declared
 
-    return register
+    return declare
+
+
+def register(declared: Op[..., Any]) -> None:
+    module = declared.function.__module__
+    if not module.startswith("plait."):
+        _load_catalogue()  # So that a clash is reported at the user's declaration.
+    for name in (declared.id, *declared.aliases):
+        if name in _OPS and (other := _OPS[name].function.__module__) != module:
+            raise InputError(f"op {name!r} is already declared in {other}")
+        _OPS[name] = declared
 
 
 @cache
@@ -192,6 +195,11 @@ def all_ops() -> dict[str, Op[..., Any]]:
     """Every op by id, without aliases."""
     _load_catalogue()
     return {name: declared for name, declared in sorted(_OPS.items()) if name == declared.id}
+
+
+def user_ops() -> list[Op[..., Any]]:
+    """The ops that were declared outside Plait."""
+    return [o for o in _OPS.values() if not o.function.__module__.startswith("plait.")]
 
 
 def find_op(id: str, also_known: Sequence[str] = ()) -> Op[..., Any]:

@@ -11,6 +11,10 @@ from typing import Any, ClassVar, Generic, TypeVar
 from plait.errors import InputError
 from plait.ops.schema import Config
 
+RECORD_FILE = "artifact.json"
+ATTACHMENTS = "attachments"
+"""A folder of files for people to look at, which are no part of an artifact's digest."""
+
 _TYPES: dict[str, type[ArtifactType]] = {}
 
 
@@ -27,6 +31,10 @@ class ArtifactType(Config):
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         if "kind" in vars(cls):
             _TYPES[cls.kind] = cls
+
+    def code(self) -> str:
+        """A digest of any code outside Plait that gives the artifact its meaning."""
+        return ""
 
     def to_json(self) -> dict[str, Any]:
         return {"kind": self.kind, **self.model_dump(mode="json")}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from plait.backends.choice import BackendChoice
+from plait.pipelines.artifacts import ATTACHMENTS
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,6 @@ class Facts:
 
 
 Event = Metrics | Progress | Note | Facts
-
-ATTACHMENTS = "attachments"
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from typing import Any, ClassVar, TypeVar, get_args, get_type_hints
 
 from plait.errors import InputError, suggest
 from plait.ops.schema import Config
-from plait.pipelines.artifacts import ArtifactType, Files
+from plait.pipelines.artifacts import Artifact, ArtifactType, Files
 
 # Importing these registers the built-in steps. They import heavy libraries only as they run.
-_BUILT_IN = ("plait.pipelines.data",)
+_BUILT_IN = ("plait.pipelines.data", "plait.pipelines.models", "plait.pipelines.training")
 _STEPS: dict[str, type[Step]] = {}
 
 
@@ -47,6 +47,10 @@ class Step(Config):
         with settings that cannot change the result leaves them out.
         """
         return self.model_dump(mode="json")
+
+    def still_holds(self, artifact: Artifact[Any]) -> bool:
+        """False makes a cached step run again, for a step that also writes outside the store."""
+        return True
 
     @classmethod
     def inputs(cls) -> dict[str, tuple[type[ArtifactType], bool]]:

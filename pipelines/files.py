@@ -1,0 +1,89 @@
+"""Writing files and folders so that they appear whole or not at all."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from plait.errors import InputError
+
+FORMAT = 1
+"""The version of every JSON file that Plait stores, and of the folder that it describes."""
+PARTIAL = ".partial-"
+
+
+def partial_beside(target: Path) -> Path:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return target.with_name(f"{PARTIAL}{target.name}-{uuid.uuid4().hex[:8]}")
+
+
+@contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """An empty folder that becomes `target` if the block succeeds, replacing any that is there."""
+    folder, old = partial_beside(target), partial_beside(target)
+    folder.mkdir()
+    try:
+        yield folder
+        for path in folder.rglob("*"):
+            _flush(path)
+        if target.exists():
+            target.rename(old)
+        folder.rename(target)
+        _flush(target.parent)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(old, ignore_errors=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    partial = partial_beside(path)
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, fields: dict[str, Any]) -> None:
+    write_text(path, json.dumps({"format": FORMAT, **fields}, indent=1))
+
+
+class Damaged(InputError):
+    """A stored file is missing, cut short or changed."""
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_bytes())
+        version = fields.pop("format")
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Damaged(f"{path} is missing or damaged ({error})") from None
+    if version != FORMAT:
+        raise InputError(
+            f"{path} has format {version}, and this Plait reads format {FORMAT}",
+            hint="upgrade Plait",
+        )
+    return fields
+
+
+def link_or_copy(source: Path, target: Path, *, shared: bool = True) -> None:
+    """Stored files are never changed in place, so folders can share one. A user's may be."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if shared:
+        with suppress(OSError):  # Another file system, or one without links.
+            return os.link(source, target)
+    shutil.copyfile(source, target)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

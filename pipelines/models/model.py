@@ -1,0 +1,61 @@
+"""The type of a model artifact: all that is needed to build its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from pydantic import Field
+
+from plait.ops.assembly import build_graph
+from plait.ops.expressions import resolve
+from plait.ops.graph import Graph
+from plait.ops.passes import fingerprint
+from plait.ops.registry import user_ops
+from plait.ops.sizes import Size, symbol
+from plait.ops.spec import ModelSpec
+from plait.ops.tracing import Rewrite
+from plait.ops.types import Precision
+from plait.pipelines.artifacts import ArtifactType
+from plait.pipelines.data.types import Tokenizer
+
+
+class Model(ArtifactType):
+    kind = "model"
+
+    spec: ModelSpec
+    sizes: dict[str, int | None] = Field(default_factory=dict)
+    """Sizes that come from data, such as `vocab` and `classes`. None until a run tells them."""
+    tokenizer: Tokenizer | None = None
+    labels: tuple[str, ...] | None = None
+    updates: int = 0
+    """How many updates the training that made these weights had done."""
+    continues: bool = False
+    """Whether training is to go on from its optimizer state and position, rather than afresh."""
+
+    def graph(
+        self,
+        *,
+        training: bool = False,
+        precision: Precision = "fp32",
+        sizes: Mapping[str, Size] | None = None,
+        rewrites: Sequence[Rewrite] = (),
+    ) -> Graph:
+        """`sizes` may fix input axes such as `batch`. What is not known stays symbolic."""
+        known = {name: symbol(name) if n is None else n for name, n in self.sizes.items()}
+        return build_graph(
+            self.spec,
+            {**known, **(sizes or {})},
+            training=training,
+            precision=precision,
+            rewrites=rewrites,
+        )
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that it takes at once, if it has a `context` setting."""
+        return resolve(self.spec.settings.get("context"), self.spec.settings)
+
+    def code(self) -> str:
+        # Built-in ops are covered by the digest of Plait's own source.
+        modes = (False, True) if user_ops() else ()
+        return "".join(fingerprint(self.graph(training=mode)) for mode in modes)

@@ -1,0 +1,104 @@
+"""Binds a model's inputs to a data set's columns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from plait.errors import InputError, suggest
+from plait.ops.graph import Graph
+from plait.ops.sizes import show
+from plait.ops.types import rank
+from plait.pipelines.data.batches import Batch, Examples
+from plait.pipelines.data.types import VALIDATION, Dataset
+from plait.pipelines.models.model import Model
+
+
+def check_feed(model: Model, graph: Graph, data: Dataset, *splits: str) -> None:
+    """Refuse data that lacks a split or a column that `graph` needs, or has another tokenizer."""
+    for split in splits:
+        if split not in data.splits:
+            hint = "set data.validation, or data.validation_fraction above 0"
+            known = f"it has: {', '.join(data.splits)}"
+            raise InputError(
+                f"the data has no {split} split", hint=hint if split == VALIDATION else known
+            )
+    for name, value in graph.inputs.items():
+        key, place = model.spec.inputs[name].column or name, f"model.inputs.{name}"
+        if key not in data.columns:
+            hint = suggest(key, data.columns)
+            if data.labelled and key == "targets":
+                hint = "labelled data needs a classifier: try experiment=classify"
+            raise InputError(f"the data has no column {key!r}", place=place, hint=hint)
+        column = data.columns[key]
+        shape = ("batch", *("ragged" if n is None else n for n in column.shape))
+        fits = len(shape) == value.ndim and all(
+            wanted == found or not isinstance(wanted, int)
+            for wanted, found in zip(value.shape, shape, strict=True)
+        )
+        if not (column.numeric and fits and rank(column.dtype) <= rank(value.dtype)):
+            found = f"{column.dtype}{show(shape)}"  # type: ignore[arg-type]
+            raise InputError(f"is {value.type}, but the column {key!r} is {found}", place=place)
+    own = model.tokenizer and model.tokenizer.digest
+    if own and data.tokenizer and own != data.tokenizer:
+        raise InputError(
+            "the data was encoded with another tokenizer than the model's",
+            hint="give the model as the `tokenizer` input of tokenizer.encode",
+        )
+    _label_ids(model, data)
+
+
+def check_context(model: Model, context: int | None, place: str) -> int | None:
+    if context and model.context and context > model.context:
+        raise InputError(f"is {context}, but the model takes {model.context} tokens", place=place)
+    return context or model.context
+
+
+class Feed:
+    """Makes a graph's inputs of a batch of columns."""
+
+    def __init__(
+        self, model: Model, data: Dataset, examples: Examples, bucket: Callable[[int], int]
+    ) -> None:
+        self._columns = {name: spec.column or name for name, spec in model.spec.inputs.items()}
+        self._padding, self._bucket, self._context = examples.padding, bucket, model.context
+        self._labels = _label_ids(model, data)
+        self._ragged = not data.document
+
+    def __call__(self, batch: Batch) -> Batch:
+        if self._labels is not None:
+            batch = {**batch, "label": self._labels[batch["label"]]}
+        return {
+            n: self._padded(key, batch[key]) for n, key in self._columns.items() if key in batch
+        }
+
+    def _padded(self, column: str, array: np.ndarray) -> np.ndarray:
+        """Longer, if the backend compiles for each shape and so wants few of them."""
+        if not (self._ragged and column in self._padding):
+            return array
+        length = array.shape[1]
+        extra = min(self._bucket(length), self._context or 2**62) - length
+        margins = [(0, 0), (0, max(extra, 0))] + [(0, 0)] * (array.ndim - 2)
+        return np.pad(array, margins, constant_values=self._padding[column])
+
+
+def _label_ids(model: Model, data: Dataset) -> np.ndarray | None:
+    """The model's class for each of the data's labels, which the data numbers in its own way."""
+    if not (model.labels and data.labels):
+        return None
+    by_name = {label: index for index, label in enumerate(model.labels)}
+    by_number = {str(index): index for index in range(len(model.labels))}
+    by_folded = {label.casefold(): index for label, index in by_name.items()}
+    if all(label in by_name for label in data.labels):
+        return np.array([by_name[label] for label in data.labels])
+    if len(by_folded) == len(by_name) and all(x.casefold() in by_folded for x in data.labels):
+        return np.array([by_folded[label.casefold()] for label in data.labels])
+    numbered = any(label.isdigit() for label in model.labels)
+    if not numbered and all(label in by_number for label in data.labels):
+        return np.array([by_number[label] for label in data.labels])
+    unknown = [label for label in data.labels if label not in by_name]
+    raise InputError(
+        f"the data has labels that the model does not know: {unknown[:10]}",
+        hint=f"the model's labels are {list(model.labels[:20])}",
+    )

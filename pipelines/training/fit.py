@@ -1,0 +1,102 @@
+"""The step that trains a model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from plait.backends.selection import open_backend, open_learner, traits_of
+from plait.errors import located
+from plait.ops.graph import Graph
+from plait.ops.passes import fingerprint
+from plait.ops.registry import user_ops
+from plait.ops.update import Update, build_update
+from plait.pipelines.artifacts import Artifact, digest_file
+from plait.pipelines.context import Context, Setting
+from plait.pipelines.data.types import TRAIN, VALIDATION, Dataset
+from plait.pipelines.models.folder import WEIGHTS_FILE, read_arrays
+from plait.pipelines.models.model import Model
+from plait.pipelines.step import Step, step
+from plait.pipelines.training.checkpoints import (
+    MARKER,
+    OPTIMIZER_FILE,
+    Checkpoint,
+    Position,
+    find_checkpoint,
+    latest,
+)
+from plait.pipelines.training.evaluation import scoring_graph
+from plait.pipelines.training.feed import check_context, check_feed
+from plait.pipelines.training.loop import Loop
+from plait.pipelines.training.resumption import announce, check_resumable
+from plait.pipelines.training.settings import Training
+
+
+@step("train.fit")
+class Fit(Step, Training):
+    """Train on the train split. The artifact is the last checkpoint, with the best one inside."""
+
+    uses_backend = True
+
+    def check(self, setting: Setting, model: Model, data: Dataset) -> Model:
+        graph, update = self.graphs(model)
+        scored = scoring_graph(graph, classes=False)
+        check_feed(model, scored, data, TRAIN, *([VALIDATION] if self.eval_every else []))
+        check_context(model, self.context, "train.context")
+        for part in (scored, update.graph):
+            traits_of(setting.backend).refuse_unsupported(part)
+        if self.checkpoint.source:
+            with located("checkpoint.resume"):
+                check_resumable(find_checkpoint(self.checkpoint.source), model, self._end(setting))
+        return model.model_copy(update={"updates": self.steps, "continues": False})
+
+    def identity(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        config = self.model_dump(mode="json", exclude={"log_every", "checkpoint", "compile"})
+        if not (self.micro_batch_size and self.graphs(inputs["model"])[0].placement_sensitive):
+            config["micro_batch_size"] = None
+        if self.checkpoint.source:
+            config["resume"] = digest_file(find_checkpoint(self.checkpoint.source).path / MARKER)
+        if user_ops():
+            config["update"] = fingerprint(self.graphs(inputs["model"])[1].graph)
+        return config
+
+    def run(self, context: Context, model: Artifact[Model], data: Artifact[Dataset]) -> Model:
+        trained = self.check(context, model.type, data.type)
+        graph, update = self.graphs(model.type)
+        end = self._end(context)
+        if start := self._start(context, model):
+            check_resumable(start, model.type, end)
+            announce(start, end, context.note)
+            arrays = read_arrays(start.path / WEIGHTS_FILE, graph.variables)
+            arrays |= read_arrays(start.path / OPTIMIZER_FILE, update.graph.variables)
+        else:
+            arrays = read_arrays(model.path / WEIGHTS_FILE, graph.variables)
+            arrays |= update.graph.initial_arrays(context.seed)
+        backend = open_backend(context.backend)
+        context.record(device=backend.device, precision=self.precision)
+        learner = open_learner(backend, graph, update, arrays, compiled=self.compile)
+        del arrays
+        Loop(self, context, learner, Artifact(model.path, trained), data, start, end).run()
+        return trained
+
+    def graphs(self, model: Model) -> tuple[Graph, Update]:
+        graph = model.graph(training=True, precision=self.precision)
+        scoring_graph(graph, classes=False)
+        return graph, build_update(graph, self.optimizer, self.clip, self.precision)
+
+    def _start(self, context: Context, model: Artifact[Model]) -> Checkpoint | None:
+        """An earlier attempt's checkpoint comes first: it already descends from any other."""
+        shelf = context.checkpoints if self.checkpoint.resume != "never" else None
+        if shelf and (own := latest(shelf, context.note)):
+            return own
+        if self.checkpoint.source:
+            return find_checkpoint(self.checkpoint.source, context.note)
+        return Checkpoint.open(model.path) if model.type.continues else None
+
+    def _end(self, setting: Setting) -> Position:
+        return Position(
+            update=self.steps,
+            seed=setting.seed,
+            batch_size=self.batch_size,
+            optimizer=self.optimizer.op,
+        )

@@ -1,0 +1,203 @@
+"""The training loop. It knows no task: a model gives its loss as a sum and a count."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from plait.backends.interface import derive_seed
+from plait.backends.learner import Learner, Outcome
+from plait.errors import StepError
+from plait.ops.graph import Arrays
+from plait.pipelines.artifacts import Artifact
+from plait.pipelines.context import Context
+from plait.pipelines.data.batches import open_split
+from plait.pipelines.data.types import TRAIN, VALIDATION, Dataset
+from plait.pipelines.files import link_or_copy, new_folder, read_json, write_json
+from plait.pipelines.models.folder import write_model
+from plait.pipelines.models.model import Model
+from plait.pipelines.training import checkpoints
+from plait.pipelines.training.checkpoints import BEST, Checkpoint, Position
+from plait.pipelines.training.evaluation import Evaluator, scoring_graph
+from plait.pipelines.training.feed import Feed
+from plait.pipelines.training.settings import Training
+
+SERIES_FILE = "series.json"
+
+
+class Throughput:
+    """Items a second, over the time spent on updates alone."""
+
+    def __init__(self) -> None:
+        self.items, self._start = 0, time.perf_counter()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before = time.perf_counter()
+        yield
+        self._start += time.perf_counter() - before
+
+    def rate(self) -> float:
+        return self.items / (time.perf_counter() - self._start)
+
+
+class Loop:
+    def __init__(
+        self,
+        settings: Training,
+        context: Context,
+        learner: Learner,
+        model: Artifact[Model],
+        data: Artifact[Dataset],
+        start: Checkpoint | None,
+        end: Position,
+    ) -> None:
+        self.settings, self.context, self.learner = settings, context, learner
+        self.model, self.start, self.end = model, start, end
+        backend, window = learner.backend, settings.context or model.type.context
+        self.examples = open_split(data, TRAIN, context=window)
+        self.feed = Feed(model.type, data.type, self.examples, backend.bucket)
+        self.unit = "tokens" if "tokens" in data.type.columns else "examples"
+        self.evaluator: Evaluator | None = None
+        if settings.eval_every:
+            held_out = open_split(data, VALIDATION, context=window)
+            graph = scoring_graph(model.type.graph(precision=settings.precision), classes=False)
+            feed = Feed(model.type, data.type, held_out, backend.bucket)
+            self.evaluator = Evaluator(backend, graph, held_out, feed)
+
+        self.series: list[tuple[int, dict[str, float]]] = []
+        self.unread: list[tuple[int, Outcome]] = []
+        self.throughput = Throughput()
+        self.best_loss: float | None = None
+        self.saved = start.path if start else None
+
+    def run(self) -> None:
+        settings, total = self.settings, self.settings.steps
+        first = self.start.position.update + 1 if self.start else 1
+        with TemporaryDirectory(dir=self.context.output.parent, prefix=".best-") as scratch:
+            best = Path(scratch, BEST)
+            self._recall(best)
+            for update in range(first, total + 1):
+                lr = self.learner.update.lr * settings.schedule.factor(update - 1, total)
+                self._update(update, lr)
+                if update == first or _due(update, settings.log_every, total):
+                    self._log(update, lr)
+                if update == first:  # It bore the cost of compiling and of first allocations.
+                    self.throughput = Throughput()
+                if _due(update, settings.eval_every, total):
+                    self._evaluate(update, best)
+                if update < total and _due(update, settings.checkpoint.every, total):
+                    self._checkpoint(update, best)
+            self._write(self.context.output, total, best)
+        latest = {name: value for _, values in self.series for name, value in values.items()}
+        wanted = ("train/loss", f"train/{self.unit}_per_second")
+        self.context.report({name: latest[name] for name in wanted if name in latest})
+
+    def _update(self, update: int, lr: float) -> None:
+        size, seed = self.settings.batch_size, self.context.seed
+        drawn = self.examples.draw(seed, update - 1, size)
+        rows = self.settings.micro_batch_size or size
+        batches = [self.examples.training_batch(drawn[i : i + rows]) for i in range(0, size, rows)]
+        outcome = self.learner.step(list(map(self.feed, batches)), lr, derive_seed(seed, update))
+        self.unread.append((update, outcome))
+        counted = self.unit == "tokens" and "mask" in batches[0]
+        self.throughput.items += sum(int(b["mask"].sum()) for b in batches) if counted else size
+
+    def _read_outcomes(self) -> dict[str, float]:
+        """Wait for the device, fail on the first bad update, and give the last one's figures."""
+        backend, figures = self.learner.backend, {}
+        for update, outcome in self.unread:
+            for checks in outcome.checks:
+                backend.verify(self.learner.graph, checks)
+            total, count, norm = (float(backend.fetch(array)) for array in outcome[:3])
+            for what, value in (("loss", total), ("gradient", norm)):
+                if not math.isfinite(value):
+                    raise self._diverged(f"the {what} is {value} at update {update}")
+            # A batch with no targets has no loss, and 0 would be a wrong one.
+            figures = {"train/loss": total / count, "train/gradient_norm": norm} if count else {}
+        self.unread.clear()
+        return figures
+
+    def _log(self, update: int, lr: float) -> None:
+        figures = self._read_outcomes()
+        rate = self.throughput.rate()
+        self._report(update, {**figures, "train/lr": lr, f"train/{self.unit}_per_second": rate})
+        detail = f"loss {figures.get('train/loss', math.nan):.4f}  {rate:,.0f} {self.unit}/s"
+        self.context.progress(update, self.settings.steps, detail)
+
+    def _evaluate(self, update: int, best: Path) -> None:
+        assert self.evaluator
+        self._read_outcomes()
+        with self.throughput.paused():
+            settings, size = self.settings, len(self.evaluator.examples)
+            count = min(size, settings.eval_examples or size)
+            indices = [i * size // count for i in range(count)]
+            rows = settings.micro_batch_size or settings.batch_size
+            means = self.evaluator(self.learner.arrays, indices, rows, self.context.seed).means()
+            if not math.isfinite(loss := means["loss"]):
+                raise self._diverged(f"the validation loss is {loss} at update {update}")
+            prefix = VALIDATION if count == size else f"{VALIDATION}_sample"
+            self._report(update, {f"{prefix}/{name}": value for name, value in means.items()})
+            if self.best_loss is None or loss < self.best_loss:
+                self.best_loss = loss
+                arrays = self._snapshot(update)
+                weights = {name: arrays[name] for name in self.learner.graph.variables}
+                model = self.model.type.model_copy(update={"updates": update})
+                with new_folder(best) as folder:
+                    write_model(folder, model, weights, self.model.path)
+
+    def _checkpoint(self, update: int, best: Path) -> None:
+        if not (shelf := self.context.checkpoints):
+            return
+        self._read_outcomes()
+        with self.throughput.paused():
+            target = checkpoints.folder_for(shelf, update)
+            with new_folder(target) as folder:
+                write_json(folder / SERIES_FILE, {"series": self.series})
+                self._write(folder, update, best)
+            self.saved = target
+            checkpoints.prune(shelf, self.settings.checkpoint.keep, update)
+
+    def _write(self, folder: Path, update: int, best: Path) -> None:
+        position = self.end.model_copy(update={"update": update, "best_loss": self.best_loss})
+        arrays, kept = self._snapshot(update), best if best.exists() else None
+        checkpoints.write_checkpoint(
+            folder, self.model.type, arrays, position, self.model.path, kept
+        )
+
+    def _snapshot(self, update: int) -> Arrays:
+        arrays = self.learner.snapshot()
+        for name in self.learner.graph.trainable:
+            if not np.isfinite(arrays[name]).all():
+                raise self._diverged(f"{name} is not finite after update {update}")
+        return arrays
+
+    def _recall(self, best: Path) -> None:
+        """Take over the series and the best model of the checkpoint that training goes on from."""
+        if not self.start:
+            return
+        if SERIES_FILE in self.start.digests:
+            for update, values in read_json(self.start.path / SERIES_FILE)["series"]:
+                self._report(update, values)
+        if self.start.position.best_loss is not None:
+            self.best_loss = self.start.position.best_loss
+            for file in (self.start.path / BEST).iterdir():
+                link_or_copy(file, best / file.name)
+
+    def _report(self, update: int, values: dict[str, float]) -> None:
+        self.series.append((update, values))
+        self.context.report(values, update)
+
+    def _diverged(self, message: str) -> StepError:
+        kept = f"; the last good checkpoint is {self.saved}" if self.saved else ""
+        return StepError(message, hint=f"lower optimizer.lr, or set train.clip{kept}")
+
+
+def _due(update: int, every: int | None, total: int) -> bool:
+    return bool(every and (update % every == 0 or update == total))

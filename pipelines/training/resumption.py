@@ -1,0 +1,57 @@
+"""Where a training run starts from, and whether it can go on from a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from plait.errors import InputError
+from plait.ops.passes import fingerprint
+from plait.pipelines.models.folder import open_model
+from plait.pipelines.models.model import Model
+from plait.pipelines.training.checkpoints import Checkpoint, Position
+
+
+def check_same_model(model: Model, saved: Model) -> None:
+    """Sizes that only a run can tell are taken from the checkpoint, and checked when they bind."""
+    ours, theirs = (m.tokenizer and m.tokenizer.digest for m in (model, saved))
+    if ours and theirs and ours != theirs:
+        raise InputError(
+            "the checkpoint was trained with another tokenizer",
+            hint="use the same data and tokenizer, or encode with the checkpoint's own",
+        )
+    if model.labels and saved.labels and model.labels != saved.labels:
+        raise InputError(f"the checkpoint has other labels: {list(saved.labels)}")
+    sizes = {name: size or saved.sizes.get(name) for name, size in model.sizes.items()}
+    if fingerprint(model.model_copy(update={"sizes": sizes}).graph()) != fingerprint(saved.graph()):
+        before = saved.spec.settings
+        changes = [
+            f"model.{key} was {before.get(key)!r}"
+            for key, value in model.spec.settings.items()
+            if before.get(key) != value
+        ]
+        raise InputError("the checkpoint is of another model", hint="; ".join(changes))
+
+
+def check_resumable(checkpoint: Checkpoint, model: Model, end: Position) -> None:
+    check_same_model(model, open_model(checkpoint.path).type)
+    start = checkpoint.position
+    if start.optimizer != end.optimizer:
+        raise InputError(
+            f"the checkpoint holds the state of {start.optimizer}, not {end.optimizer}",
+            hint="to start afresh from its weights, use train.checkpoint.load with optimizer=false",
+        )
+    if start.update > end.update:
+        raise InputError(
+            f"the checkpoint is at update {start.update}, past train.steps={end.update}",
+            hint="train.steps counts from the start of the first run",
+        )
+
+
+def announce(checkpoint: Checkpoint, end: Position, note: Callable[[str], None]) -> None:
+    start = checkpoint.position
+    note(f"going on from update {start.update}")
+    if (start.seed, start.batch_size) != (end.seed, end.batch_size):
+        note(
+            f"the checkpoint had seed={start.seed} and train.batch_size={start.batch_size}, "
+            "so the order of the data does not continue from it"
+        )

@@ -1,0 +1,45 @@
+"""What a manifest can say about training."""
+
+from __future__ import annotations
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from plait.ops.schema import Config
+from plait.ops.types import Precision
+from plait.ops.update import OptimizerSpec
+from plait.pipelines.training.schedule import Schedule
+
+
+class Checkpointing(Config):
+    every: NonNegativeInt = 500
+    """Updates between checkpoints; 0 writes only the final one."""
+    keep: PositiveInt = 2
+    resume: str = "auto"
+    """`auto` (this very run's last checkpoint), `never`, or a path or run id to go on from."""
+
+    @property
+    def source(self) -> str | None:
+        return None if self.resume in ("auto", "never") else self.resume
+
+
+class Training(Config):
+    steps: PositiveInt
+    """Updates in all, counting those of a checkpoint that it goes on from."""
+    batch_size: PositiveInt
+    """Examples in each update."""
+    micro_batch_size: PositiveInt | None = None
+    """Examples in each pass through the model; by default the whole batch."""
+    context: PositiveInt | None = None
+    """Tokens in a window; by default the model's context."""
+    optimizer: OptimizerSpec = OptimizerSpec()
+    schedule: Schedule = Schedule()
+    clip: PositiveFloat | None = None
+    """The largest norm of the whole gradient."""
+    precision: Precision = "fp32"
+    compile: bool = False
+    log_every: PositiveInt = 10
+    eval_every: NonNegativeInt | None = None
+    """Updates between evaluations on the validation split, which also choose the best model."""
+    eval_examples: PositiveInt | None = None
+    """Score only this many, evenly spread, and report them as `validation_sample/...`."""
+    checkpoint: Checkpointing = Checkpointing()
