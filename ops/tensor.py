@@ -3,6 +3,8 @@
 # ruff: noqa: F401, I001
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from plait.errors import InputError
 from plait.ops.primitives.control import (
     check, scan, while_loop,
@@ -14,7 +16,7 @@ from plait.ops.primitives.elementwise import (
     sigmoid, sign, sin, sqrt, subtract, tanh, to_complex, where,
 )  # fmt: skip
 from plait.ops.primitives.linear import (
-    conv, fft, matmul, solve,
+    conv, fft, grouped_matmul, matmul, solve,
 )  # fmt: skip
 from plait.ops.primitives.movement import (
     broadcast, concat, full, move_axis, narrow, pad, permute, put, reshape, scatter_add, split,
@@ -27,7 +29,7 @@ from plait.ops.primitives.sources import (
     arange, cast, constant, full_precision, normal, stop_gradient, to_float, uniform,
 )  # fmt: skip
 from plait.ops.sizes import Size, show
-from plait.ops.types import is_integer
+from plait.ops.types import axis, is_integer
 from plait.ops.value import Value
 
 
@@ -43,6 +45,14 @@ def checked_index(index: Value, size: Size, what: str) -> Value:
 
 def flip(x: Value, dim: int = -1) -> Value:
     return take(x, (x.shape[dim] - 1) - arange(x.shape[dim]), dim)
+
+
+def repeat_each(x: Value, count: Size, dim: int) -> Value:
+    """As numpy.repeat."""
+    dim = axis(dim, x.ndim)
+    before, length, after = x.shape[:dim], x.shape[dim], x.shape[dim + 1 :]
+    copies = broadcast(unsqueeze(x, dim + 1), (*before, length, count, *after))
+    return x if count == 1 else copies.reshape(*before, length * count, *after)
 
 
 def one_hot(index: Value, size: Size) -> Value:
@@ -75,3 +85,15 @@ def expect_size(given: Size | None, found: Size, key: str) -> Size:
             f"{key} is {given}, but the input has {found}", hint=f"leave {key} out to infer it"
         )
     return found
+
+
+def expect_shape(x: Value, name: str, shape: Sequence[Size]) -> None:
+    if x.shape != tuple(shape):
+        raise InputError(f"{name} must be {show(shape)}, got {show(x.shape)}")
+
+
+def along(vector: Value, x: Value, dim: int, name: str) -> Value:
+    """A vector with one value for each index of x's axis `dim`, shaped to broadcast against x."""
+    dim = axis(dim, x.ndim)
+    expect_shape(vector, name, x.shape[dim : dim + 1])
+    return vector.reshape(x.shape[dim], *[1] * (x.ndim - dim - 1))

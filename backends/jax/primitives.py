@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from plait.backends.interpreter import Frame, Lowerings, Routine, framed
+from plait.backends.jax.grouped import grouped_matmul
 
 # Otherwise GPUs multiply float32 as TF32, and TPUs as bfloat16.
 _EXACT = lax.Precision.HIGHEST
@@ -172,6 +173,7 @@ PRIMITIVES: Lowerings = {name: getattr(jnp, name) for name in _SAME_NAME} | {
     "cumsum": lambda x, *, dim: x.cumsum(dim),
     "argsort": lambda x, *, dim: jnp.argsort(lax.stop_gradient(x), dim, stable=True),
     "matmul": lambda a, b: jnp.matmul(a, b, precision=_EXACT),
+    "grouped_matmul": grouped_matmul,
     "conv": _conv,
     "conv_transpose": _conv_transpose,
     "solve": jnp.linalg.solve,

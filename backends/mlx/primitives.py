@@ -100,6 +100,14 @@ def _put(x: mx.array, index: mx.array, rows: mx.array, *, dim: int) -> mx.array:
     return mx.take(mx.concatenate([x, rows], dim), source, dim)
 
 
+def _grouped_matmul(x: mx.array, weights: mx.array, groups: mx.array) -> mx.array:
+    # On the host, MLX gathers products in float32 only.
+    wide = x.dtype if mx.default_device() == mx.gpu else mx.float32
+    rows, matrices = x[:, None].astype(wide), weights.swapaxes(1, 2).astype(wide)
+    y = mx.gather_mm(rows, matrices, rhs_indices=groups.astype(mx.uint32))
+    return y.squeeze(1).astype(x.dtype)
+
+
 def _argmax(x: mx.array, *, dim: int) -> mx.array:
     first = mx.argmax(x, dim)
     if _is_float(x):  # MLX passes over NaN, where the others take the first one.
@@ -193,6 +201,7 @@ PRIMITIVES: Lowerings = {name: getattr(mx, name) for name in _SAME_NAME} | {
     "argmax": _stopped(_argmax),
     "cumsum": lambda x, *, dim: x.cumsum(dim),
     "argsort": _stopped(lambda x, *, dim: mx.argsort(x, dim).astype(mx.int64)),
+    "grouped_matmul": _grouped_matmul,
     "conv": linear.conv,
     "conv_transpose": linear.conv_transpose,
     "solve": linear.solve,

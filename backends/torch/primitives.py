@@ -44,6 +44,13 @@ def _prod(x: Tensor, *, dims: Sequence[int]) -> Tensor:
     return x
 
 
+def _grouped_matmul(x: Tensor, weights: Tensor, groups: Tensor) -> Tensor:
+    if x.device.type == "meta":  # There are no groups to read, and only the shape matters.
+        return F.linear(x, weights[0])
+    rows = x.split(torch.bincount(groups, minlength=len(weights)).tolist())
+    return torch.cat([F.linear(*pair) for pair in zip(rows, weights.unbind(), strict=True)])
+
+
 def _conv(x: Tensor, weight: Tensor, **geometry: Any) -> Tensor:
     return (F.conv1d, F.conv2d, F.conv3d)[x.ndim - 3](x, weight, **geometry)
 
@@ -127,6 +134,7 @@ PRIMITIVES: Lowerings = {name: getattr(torch, name) for name in _SAME_NAME} | {
     "max": lambda x, *, dims: x.amax(dims),
     "min": lambda x, *, dims: x.amin(dims),
     "argsort": lambda x, *, dim: x.argsort(dim=dim, stable=True),
+    "grouped_matmul": _grouped_matmul,
     "conv": _conv,
     "conv_transpose": _conv_transpose,
     "solve": lambda a, b: torch.linalg.solve_ex(a, b).result,

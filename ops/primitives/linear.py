@@ -58,6 +58,12 @@ def _solved(a: TensorType, b: TensorType) -> TensorType:
     return b
 
 
+def _grouped(x: TensorType, weights: TensorType, groups: TensorType) -> TensorType:
+    if len(weights.shape) != 3 or x.shape != (*groups.shape, weights.shape[2]):
+        raise InputError(f"cannot multiply {show(x.shape)} by one of {show(weights.shape)}")
+    return TensorType(x.dtype, (x.shape[0], weights.shape[1]))
+
+
 def _matmul_flops(node: Node) -> Size:
     return 2 * node.outputs[0].type.size * node.inputs[0].shape[-1]
 
@@ -76,6 +82,9 @@ CONV_TRANSPOSE = Primitive("conv_transpose", 112, _convolved, matmul_flops=_conv
 SOLVE = Primitive("solve", 113, _solved, retains=keeps_all)
 # Complex to complex, along the last axis, and not scaled.
 FFT = Primitive("fft", 114, lambda x: x)
+# How many rows a group has depends on the data. With fixed shapes, `matmul` would need either a
+# copy of a matrix for each row, or every row multiplied by every matrix.
+GROUPED_MATMUL = Primitive("grouped_matmul", 115, _grouped, matmul_flops=_matmul_flops, **_BILINEAR)
 
 
 def _factors(a: Value, b: Value) -> list[Value]:
@@ -91,6 +100,11 @@ def matmul(a: Value, b: Value) -> Value:
     if b.ndim == 1:
         return matmul(a, b[:, None])[..., 0]
     return MATMUL(*_factors(a, b))
+
+
+def grouped_matmul(x: Value, weights: Value, groups: Value) -> Value:
+    """y[i] = weights[groups[i]] @ x[i], for x [N, in], weights [G, out, in] and sorted groups."""
+    return GROUPED_MATMUL(*_factors(x, weights), groups)
 
 
 def conv(

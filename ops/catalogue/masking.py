@@ -1,0 +1,81 @@
+"""Attention masks. A boolean one is true where attention is allowed; a float one is added."""
+
+from __future__ import annotations
+
+import math
+
+from plait.errors import InputError
+from plait.ops import Size, Value, op
+from plait.ops import tensor as T
+from plait.ops.sizes import PositiveSize, Shape, show
+from plait.ops.types import is_float
+
+
+def distances(queries: Size, keys: Size) -> Value:
+    """[L, S]: how far each key lies behind each query."""
+    return (T.arange(queries) + (keys - queries))[:, None] - T.arange(keys)
+
+
+def expect_fit(mask: Value, scores: Shape) -> None:
+    pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
+    fits = mask.ndim <= len(scores) and all(size in (1, wanted) for size, wanted in pairs)
+    if not fits or not (mask.dtype == "bool" or is_float(mask.dtype)):
+        raise InputError(
+            f"mask {mask.type} must be boolean or float, and fit scores {show(scores)}",
+            hint="masking.padding makes one from a [B, S] mask of real tokens",
+        )
+
+
+def narrowed(mask: Value | None, allowed: Value) -> Value:
+    """A mask that also forbids whatever the boolean `allowed` does."""
+    if mask is None:
+        return allowed
+    return mask & allowed if mask.dtype == "bool" else T.where(allowed, mask, -math.inf)
+
+
+@op(
+    "masking.apply",
+    formula="scores + mask, or for a boolean mask, scores where it is true and -inf elsewhere",
+    refs=["arXiv:1706.03762"],
+    example=["normal(2, 3, 3), normal(3, 3)", "normal(2, 3, 3), np.tri(3) > 0"],
+)
+def apply(scores: Value, mask: Value) -> Value:
+    """Masks attention scores, so that a softmax gives forbidden entries no weight."""
+    expect_fit(mask, scores.shape)
+    return T.where(mask, scores, -math.inf) if mask.dtype == "bool" else scores + mask
+
+
+@op(
+    "masking.causal",
+    formula="0 where j <= i + S - L, else -inf",
+    refs=["arXiv:1706.03762"],
+    example=["normal(2, 3, 4)", "q_len=2, k_len=3"],
+    differentiable=False,
+)
+def causal(
+    scores: Value | None = None,
+    *,
+    q_len: PositiveSize | None = None,
+    k_len: PositiveSize | None = None,
+) -> Value:
+    """The [L, S] float mask that hides later keys, sized by `scores` or by the lengths."""
+    if scores is not None:
+        T.expect_axes(scores, "scores", "..., L, S")
+        q_len = T.expect_size(q_len, scores.shape[-2], "q_len")
+        k_len = T.expect_size(k_len, scores.shape[-1], "k_len")
+    if q_len is None:
+        raise InputError("needs scores or q_len")
+    return T.where(distances(q_len, q_len if k_len is None else k_len) >= 0, 0.0, -math.inf)
+
+
+@op(
+    "masking.padding",
+    formula="y[b, 0, 0, s] = mask[b, s] != 0",
+    refs=["torch.nn.functional.scaled_dot_product_attention"],
+    example="integers(2, 2, 3) > 0",
+    differentiable=False,
+)
+def padding(mask: Value) -> Value:
+    """Turns a mask of real tokens [B, S] into the attention mask [B, 1, 1, S]."""
+    T.expect_axes(mask, "mask", "B, S")
+    return mask.to("bool")[:, None, None, :]
