@@ -14,7 +14,7 @@ from plait.ops.graph import Arrays, Graph, flatten
 from plait.ops.registry import Op, find_op
 from plait.ops.schema import validate
 from plait.ops.tracing import Tracer
-from plait.ops.types import DType, TensorType
+from plait.ops.types import DType, Precision, TensorType
 from plait.ops.value import Value
 
 
@@ -24,6 +24,7 @@ def trace_call(
     keywords: Mapping[str, Any],
     *,
     training: bool = False,
+    precision: Precision = "fp32",
 ) -> tuple[Graph, Arrays, Any]:
     """The graph of one call, the arrays for its inputs, and the op's own result.
 
@@ -39,7 +40,7 @@ def trace_call(
                     arrays[name if key is None else f"{name}.{key}"] = _as_array(name, part)
     dtypes = {array.dtype.name for array in arrays.values()}
     wide = bool(dtypes & {"float64", "complex128"})
-    with Tracer(training, "fp64" if wide else "fp32").active() as recording:
+    with Tracer(training, "fp64" if wide else precision).active() as recording:
         values = {
             name: recording.input(name, TensorType(array.dtype.name, array.shape))  # type: ignore[arg-type]
             for name, array in arrays.items()

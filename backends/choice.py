@@ -29,6 +29,10 @@ class BackendChoice(Config):
         """The device asked for, or the backend's usual one."""
         return self.device or DEVICES[self.name][0]
 
+    @property
+    def label(self) -> str:
+        return f"{self.name}:{self.device_kind}" if len(DEVICES[self.name]) > 1 else self.name
+
     @model_validator(mode="after")
     def _has_the_device(self) -> BackendChoice:
         if self.device_kind not in DEVICES[self.name]:

@@ -9,7 +9,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from plait.backends.choice import BackendChoice
+from plait.backends.choice import DEVICES, BackendChoice
 from plait.backends.interface import Backend
 from plait.backends.jax.traits import jax_traits
 from plait.backends.learner import Learner
@@ -71,6 +71,23 @@ def open_backend(choice: BackendChoice) -> Backend:
     from plait.backends.torch.backend import TorchBackend
 
     return TorchBackend(choice.name)
+
+
+def survey() -> dict[BackendChoice, Backend | InputError]:
+    """Every backend on every kind of device: opened, or the reason why it cannot be."""
+    choices = [
+        BackendChoice.model_validate({"name": name, "device": device})
+        for name, devices in DEVICES.items()
+        for device in devices
+    ]
+    found: dict[BackendChoice, Backend | InputError] = {}
+    # Accelerators first, or JAX would already be kept on the host.
+    for choice in sorted(choices, key=lambda choice: choice.device == "cpu"):
+        try:
+            found[choice] = open_backend(choice)
+        except InputError as refusal:
+            found[choice] = refusal
+    return {choice: found[choice] for choice in choices}
 
 
 def open_learner(

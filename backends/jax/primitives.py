@@ -35,6 +35,17 @@ def _cast(x: Array, *, dtype: str) -> Array:
     return x.astype(dtype)
 
 
+def _sharing_ties(wins: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    """By selection: JAX's own multiplies by a mask, which makes NaN of an infinite gradient."""
+
+    def lowering(a: Array, b: Array) -> Array:
+        picked = jnp.where(wins(a, b) | jnp.isnan(a), a, b)
+        exact = jnp.issubdtype(a.dtype, jnp.integer)
+        return picked if exact else jnp.where(a == b, 0.5 * a + 0.5 * b, picked)
+
+    return lowering
+
+
 def _power(base: Array, exponent: Array) -> Array:
     return jnp.where((base == 0) & (exponent == 0), 1, base) ** exponent
 
@@ -134,7 +145,7 @@ def _while(frame: Frame, *inputs: Array, body: Routine, carried: int) -> Sequenc
 
 _SAME_NAME = (
     "negative", "floor", "exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh", "add",
-    "subtract", "multiply", "divide", "floor_divide", "maximum", "minimum", "equal", "less",
+    "subtract", "multiply", "divide", "floor_divide", "equal", "less",
     "less_equal", "bitwise_and", "bitwise_or", "bitwise_xor", "where", "real", "imag", "reshape",
 )  # fmt: skip
 
@@ -152,6 +163,8 @@ PRIMITIVES: Lowerings = {name: getattr(jnp, name) for name in _SAME_NAME} | {
     "sigmoid": lax.logistic,
     "erf": lax.erf,
     "power": _power,
+    "maximum": _sharing_ties(jnp.greater),
+    "minimum": _sharing_ties(jnp.less),
     "atan2": _atan2,
     "shift_left": jnp.left_shift,
     "shift_right": jnp.right_shift,

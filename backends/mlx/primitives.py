@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 import mlx.core as mx
 
@@ -43,15 +44,32 @@ def _cast(x: mx.array, *, dtype: str) -> mx.array:
     return (x if "complex" in dtype else mx.real(x)).astype(mlx_dtype(dtype))
 
 
+def _stop_integers(x: mx.array) -> mx.array:
+    return x if mx.issubdtype(x.dtype, mx.inexact) else mx.stop_gradient(x)
+
+
 def _stopped(function: Callable[..., mx.array]) -> Callable[..., mx.array]:
     return lambda *inputs, **attributes: function(*map(mx.stop_gradient, inputs), **attributes)
 
 
-def _sharing_ties(pick: Binary) -> Binary:
+_select: Any = mx.custom_function(lambda condition, a, b: mx.where(condition, a, b))
+
+
+@_select.vjp
+def _select_backward(inputs: Sequence[mx.array], cotangent: mx.array, _: mx.array) -> Any:
+    """MLX multiplies by the condition, which makes NaN of an infinite gradient not taken."""
+    taken = inputs[0]
+    return mx.zeros_like(taken), mx.where(taken, cotangent, 0), mx.where(taken, 0, cotangent)
+
+
+def _where(condition: mx.array, a: mx.array, b: mx.array) -> mx.array:
+    return _select(*mx.broadcast_arrays(mx.stop_gradient(condition), a, b))
+
+
+def _sharing_ties(wins: Binary) -> Binary:
     def lowering(a: mx.array, b: mx.array) -> mx.array:
-        if not _is_float(a):
-            return pick(a, b)
-        return mx.where(a == b, 0.5 * a + 0.5 * b, pick(a, b))
+        picked = _where(wins(a, b) | mx.isnan(a), a, b)
+        return _where(a == b, 0.5 * a + 0.5 * b, picked) if _is_float(a) else picked
 
     return lowering
 
@@ -68,7 +86,7 @@ def _power(base: mx.array, exponent: mx.array) -> mx.array:
 
 def _atan2(y: mx.array, x: mx.array) -> mx.array:
     origin = (x == 0) & (y == 0)
-    x, y = (mx.where(origin, mx.stop_gradient(part), part) for part in (x, y))
+    x, y = (_where(origin, mx.stop_gradient(part), part) for part in (x, y))
     return mx.arctan2(y, x)
 
 
@@ -109,6 +127,8 @@ def _grouped_matmul(x: mx.array, weights: mx.array, groups: mx.array) -> mx.arra
 
 
 def _argmax(x: mx.array, *, dim: int) -> mx.array:
+    if not x.size:
+        return x.sum(dim).astype(mx.int64)
     first = mx.argmax(x, dim)
     if _is_float(x):  # MLX passes over NaN, where the others take the first one.
         first = mx.where(mx.isnan(x).any(dim), mx.argmax(mx.isnan(x), dim), first)
@@ -130,7 +150,8 @@ def _scan(
         empty = [mx.zeros((0, *frame.shape(y)), mlx_dtype(y.dtype)) for y in stacked]
         return (*inputs[:carried], *empty)
 
-    def step(key: mx.array, *arguments: mx.array) -> list[mx.array]:
+    def step(*arrays: mx.array) -> list[mx.array]:
+        key, *arguments = map(_stop_integers, arrays)
         return list(body(replace(frame, key=key), *arguments))
 
     run = mx.checkpoint(step) if recompute else step
@@ -141,6 +162,7 @@ def _scan(
     steps = []
     for i, key in enumerate(keys):
         results = run(key, *carry, *[x[i].squeeze(0) for x in xs], *captured)
+        results = [_stop_integers(result) for result in results]
         carry = tuple(results[:carried])
         steps.append(results[carried:])
     return (*carry, *[mx.stack(list(y)) for y in zip(*steps, strict=True)])
@@ -158,7 +180,7 @@ def _while(frame: Frame, *inputs: mx.array, body: Routine, carried: int) -> Sequ
 
 _SAME_NAME = (
     "negative", "exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh", "sigmoid", "erf",
-    "add", "subtract", "multiply", "divide", "bitwise_and", "bitwise_or", "bitwise_xor", "where",
+    "add", "subtract", "multiply", "divide", "bitwise_and", "bitwise_or", "bitwise_xor",
     "real", "imag", "matmul", "stop_gradient",
 )  # fmt: skip
 
@@ -175,14 +197,15 @@ PRIMITIVES: Lowerings = {name: getattr(mx, name) for name in _SAME_NAME} | {
     "round_even": _stopped(mx.round),
     "floor_divide": _floor_divide,
     "power": _power,
-    "maximum": _sharing_ties(mx.maximum),
-    "minimum": _sharing_ties(mx.minimum),
+    "maximum": _sharing_ties(mx.greater),
+    "minimum": _sharing_ties(mx.less),
     "atan2": _atan2,
     "equal": _stopped(mx.equal),
     "less": _stopped(mx.less),
     "less_equal": _stopped(mx.less_equal),
     "shift_left": _shift_left,
     "shift_right": _shift_right,
+    "where": _where,
     "complex": lambda re, im: re + 1j * im,
     "reshape": lambda x, *, shape: x.reshape(shape),
     "permute": lambda x, *, order: x.transpose(order),

@@ -25,6 +25,11 @@ def _source(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lowering
 
 
+def _cast(x: Tensor, *, dtype: str) -> Tensor:
+    keeps_both_parts = dtype == "bool" or "complex" in dtype
+    return (x.real if x.is_complex() and not keeps_both_parts else x).to(torch_dtype(dtype))
+
+
 def _slice(x: Tensor, *, dim: int, start: int, size: int, step: int) -> Tensor:
     if step == 1:
         return x.narrow(dim, start, size)
@@ -113,7 +118,7 @@ PRIMITIVES: Lowerings = {name: getattr(torch, name) for name in _SAME_NAME} | {
     "iota": _source(torch.arange),
     "uniform": _source(torch.rand),
     "normal": _source(torch.randn),
-    "cast": lambda x, *, dtype: x.to(torch_dtype(dtype)),
+    "cast": _cast,
     "stop_gradient": torch.detach,
     "round_even": torch.round,
     "power": torch.pow,
