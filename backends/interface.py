@@ -82,7 +82,7 @@ class Backend(ABC):
         for check in graph.checks:
             holds, details = next(rest), [next(rest) for _ in check.details]
             if not self.fetch(holds):
-                numbers = (f"{self.fetch(d).item():.9g}" for d in details)
+                numbers = (str(self.fetch(d)[()]).removesuffix(".0") for d in details)
                 message = check.message.format(*numbers) if details else check.message
                 raise CheckError(message, place=str(check.origin))
 

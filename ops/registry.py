@@ -30,7 +30,10 @@ _OPS: dict[str, Op[..., Any]] = {}
 
 @dataclass(frozen=True, eq=False)
 class Op(Generic[P, R]):
-    """A composite. Its function's positional arguments are tensors; the keyword-only are config."""
+    """A composite. Its function's positional arguments are tensors; the keyword-only are config.
+
+    A keyword-only `Value | None` is a tensor too, so that one can follow `*inputs`.
+    """
 
     id: str
     function: Callable[P, R]
@@ -48,7 +51,11 @@ class Op(Generic[P, R]):
 
     @cached_property
     def inputs(self) -> tuple[inspect.Parameter, ...]:
-        return tuple(p for p in self.signature.parameters.values() if p.kind != p.KEYWORD_ONLY)
+        return tuple(
+            p
+            for p in self.signature.parameters.values()
+            if p.kind != p.KEYWORD_ONLY or p.annotation in ("Value | None", Value | None)
+        )
 
     @cached_property
     def schema(self) -> type[Config]:
@@ -56,7 +63,7 @@ class Op(Generic[P, R]):
         fields: dict[str, Any] = {
             p.name: (hints.get(p.name, Any), ... if p.default is p.empty else p.default)
             for p in self.signature.parameters.values()
-            if p.kind == p.KEYWORD_ONLY
+            if p not in self.inputs
         }
         return create_model(self.id, __base__=Config, **fields)
 
@@ -79,11 +86,16 @@ class Op(Generic[P, R]):
         with current.within(origin=origin, numerics=numerics), located(str(origin)):
             inputs = self._tensors(inputs)
             args: list[Any] = []
+            keywords = dict(config)
             for p in self.inputs:
-                spread = p.kind == p.VAR_POSITIONAL
-                args += inputs.get(p.name, ()) if spread else [inputs.get(p.name, p.default)]
+                if p.kind == p.KEYWORD_ONLY:
+                    keywords[p.name] = inputs.get(p.name)
+                elif p.kind == p.VAR_POSITIONAL:
+                    args += inputs.get(p.name, ())
+                else:
+                    args.append(inputs.get(p.name, p.default))
             with current.within(body=body, learned=learned):
-                result = self.function(*args, **config)  # type: ignore[call-arg]
+                result = self.function(*args, **keywords)  # type: ignore[call-arg]
             outputs = tuple(flatten(result).values())
             if not outputs:
                 raise InputError(f"returned {result!r} where tensors were expected")
