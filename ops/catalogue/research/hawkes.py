@@ -124,7 +124,7 @@ def kernel_matrix(
 
 
 def _history(events: _Events, beta: Value) -> Value:
-    """[..., n, K, K]: the sum of exp(-beta[k, j] * delay) over strictly earlier events of type j."""
+    """[..., n, K, K]: exp(-beta[k, j] * delay), summed over strictly earlier events of type j."""
     gaps = events.gaps[..., None, None]
     decay = T.exp(-beta * gaps)
     arrival = T.one_hot(events.marks, beta.shape[0]) & events.mask[..., None]
@@ -162,7 +162,7 @@ def log_likelihood(
     marks: Value | None = None,
     mask: Value | None = None,
 ) -> Value:
-    """The log-likelihood [...] of events seen from 0 to `horizon`, in time linear in their number."""
+    """The log-likelihood [...] of events seen from 0 to `horizon`, at a cost linear in n."""
     mu, alpha, beta = _process(mu, alpha, beta)
     events = _events(times, marks, mask, mu.shape[0])
     agree(times=(events.times, "..., n"), horizon=(horizon, "..."))

@@ -74,7 +74,7 @@ def mutual_information(
     differentiable=False,
 )
 def partition(A: Value, internal: Value) -> Value:
-    """Labels [..., N]: 0 internal, 1 sensory, 2 active (a child of the internal set), 3 external."""
+    """Labels [..., N]: 0 internal, 1 sensory, 2 active (children of internal), 3 external."""
     agree(A=(A, "..., N, N"), internal=(internal, "..., N"))
     edges, internal = A.to("bool"), flags(internal, "internal")
     children = (edges & internal[..., None]).any(-2)

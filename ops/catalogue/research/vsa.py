@@ -140,7 +140,7 @@ def bind_bundle_query(
     *,
     mode: Binding = "product",
 ) -> Recall:
-    """Stores pairs [..., n, D] in one record, and looks `query` up among the values or a codebook."""
+    """Stores pairs [..., n, D] in one record, and looks `query` up in the values or a codebook."""
     pairs = "..., n, D"
     agree(
         keys=(keys, pairs), values=(values, pairs),
