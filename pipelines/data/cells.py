@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 import reprlib
-from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from plait.errors import InputError
-from plait.pipelines.data.rows import Row, natural
+from plait.pipelines.data.rows import Row, fold, natural
 from plait.pipelines.data.text import ROW_LIMIT, row_too_long
 from plait.pipelines.data.types import Column
 
@@ -38,18 +38,17 @@ class Survey:
         self._fixed = {**{name: roles[name] for name in named if name in roles}, **declared}
         self._named, self._decimal = named, decimal
         self._found: dict[str, tuple[str, Shape]] = {}
-        self._names: list[str] = []
+        self._first: Row | None = None
         self.labelled = "label" in named
-        self.counts: dict[str, Counter[str]] = {}
-        """How often each label occurs in each source's split."""
-        self.classes: tuple[str, ...] = ()
-        self.rounded: set[str] = set()
-        """The float32 columns with values too large for it to tell whole numbers apart."""
+        self._labels: set[str] = set()
+        self._classes: tuple[str, ...] = ()
+        self._rounded: set[str] = set()
+        self._empty: dict[str, tuple[int, str]] = {}
 
-    def see(self, row: Row, split: str) -> None:
-        self._names = self._names or list(row.cells)
-        if row.cells.keys() != set(self._names):
-            odd = min(row.cells.keys() ^ set(self._names))
+    def see(self, row: Row) -> None:
+        self._first = self._first or row
+        if row.cells.keys() != self._first.cells.keys():
+            odd = min(row.cells.keys() ^ self._first.cells.keys())
             raise InputError(
                 f"the column {odd!r} is in some rows and not in others",
                 place=row.place,
@@ -57,10 +56,15 @@ class Survey:
             )
         for name, cell in row.cells.items():
             if name == "label" and self.labelled:
-                self.counts.setdefault(split, Counter())[label_of(row)] += 1
-                self.classes = self.classes or row.classes
+                self._labels.add(label_of(row))
+                self._classes = self._classes or row.classes
             elif name in self._fixed:
-                self._convert(row, name, self._fixed[name])
+                if (
+                    isinstance(text := self._convert(row, name, self._fixed[name]), str)
+                    and not text
+                ):
+                    count, place = self._empty.get(name, (0, row.place))
+                    self._empty[name] = count + 1, place
             elif name == "text" and not self._named and isinstance(cell, str):
                 self._found[name] = ("string", ())
             elif self._found.get(name) != ("string", ()) or name in self._named:
@@ -69,14 +73,14 @@ class Survey:
     def columns(self) -> dict[str, Column]:
         found = {name: Column(dtype=d, shape=shape) for name, (d, shape) in self._found.items()}
         known = {**found, **self._fixed, **({"label": LABEL} if self.labelled else {})}
-        return {name: known[name] for name in self._names}
+        return {name: known[name] for name in (self._first.cells if self._first else ())}
 
     def labels(self) -> tuple[str, ...]:
         """Those that the source declares, or else all that occur, with numbers in order."""
-        seen = set().union(*self.counts.values())
+        seen = self._labels
         if all(_REAL.fullmatch(label.strip()) for label in seen):
-            return self.classes or tuple(sorted(seen, key=lambda label: (float(label), label)))
-        return self.classes or tuple(sorted(seen, key=natural))
+            return self._classes or tuple(sorted(seen, key=lambda label: (float(label), label)))
+        return self._classes or tuple(sorted(seen, key=natural))
 
     def values(self, row: Row, columns: Mapping[str, Column]) -> dict[str, Any]:
         """The row's cells, but for its label, in the types of `columns`."""
@@ -85,6 +89,22 @@ class Survey:
             for name, column in columns.items()
             if not (name == "label" and self.labelled)
         }
+
+    def doubts(self) -> Iterator[str]:
+        """What is allowed, but more often a mistake."""
+        for name, (count, place) in self._empty.items():
+            yield f"{name} is empty in {count:,} row(s), from {place}"
+        for name in sorted(self._rounded):
+            yield (
+                f"{name} has values above 16,777,216, which float32 rounds; "
+                f"+data.columns.{name}.dtype=float64 keeps them"
+            )
+        spellings: dict[str | float, list[str]] = {}
+        for label in sorted(self._labels):
+            plain = fold(label).rstrip(".") if not _REAL.fullmatch(label.strip()) else float(label)
+            spellings.setdefault(plain, []).append(label)
+        for alike in [alike for alike in spellings.values() if len(alike) > 1][:10]:
+            yield f"the labels {' and '.join(map(repr, alike))} look alike, but are kept apart"
 
     def _type_of(self, cell: Any, typed: bool) -> tuple[str, Shape]:
         array = self._numbers(cell, typed)
@@ -113,7 +133,8 @@ class Survey:
         malformed = isinstance(cell, list) or (not row.typed and _NUMBER_LIKE.fullmatch(cell))
         if name in self._named and (new != old or (malformed and name not in self._found)):
             if old_type == "string" != new_type:
-                raise _wrong(row, name, "text, like the rows above", _declare(name))
+                like = f"{_describe(*new)}, as at {row.place}"
+                raise _wrong(self._first or row, name, like, _declare(name))
             raise _wrong(row, name, _describe(*old) if new != old else "a number", _declare(name))
         return "string", ()
 
@@ -161,7 +182,7 @@ class Survey:
         if not (np.isfinite(value) if value.dtype.kind == "f" else value == array).all():
             raise _wrong(row, name, f"finite, and within the range of {column.dtype}")
         if column.dtype == "float32" and (np.abs(value) > 2**24).any() and (value != array).any():
-            self.rounded.add(name)
+            self._rounded.add(name)
         return value if column.shape else value.item()
 
 
@@ -170,7 +191,7 @@ def label_of(row: Row) -> str:
     cell = cell.item() if isinstance(cell, np.generic) else cell
     if isinstance(cell, str) and cell.strip():
         return _text(row, "label", cell)
-    if isinstance(cell, int | float) and cell == cell:
+    if isinstance(cell, int) or (isinstance(cell, float) and math.isfinite(cell)):
         return json.dumps(cell)
     raise _wrong(row, "label", "the name or number of one class", "label the row, or remove it")
 

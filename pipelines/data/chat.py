@@ -83,12 +83,14 @@ def segments(config: Mapping[str, Any], messages: Messages) -> list[Segment]:
 
     A reply includes the token that ends its turn, so that the model learns to stop.
     """
-    found, done = [], ""
+    found, done, whole = [], "", render(config, messages)
     for index, message in enumerate(messages):
         if message["role"] != "assistant":
             continue
         asked = render(config, messages[:index], prompt=True)
         answered = render(config, messages[: index + 1])
+        if not whole.startswith(answered):  # Some templates close the conversation too.
+            answered = answered.removesuffix(config.get("eos_token") or "")
         if not answered.rstrip().endswith(message["content"].rstrip()):
             answered = answered.rstrip()  # What follows the end-of-turn token is layout.
         if not (asked.startswith(done) and answered.startswith(asked)):

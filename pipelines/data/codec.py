@@ -53,9 +53,16 @@ class Codec:
         return int(max(self.pipeline.get_vocab().values())) + 1
 
     def special(self, role: str) -> int | None:
-        """The id of the "bos", "eos", "pad" or "unk" token, if there is one."""
+        """The id of the "bos", "eos" or "pad" token, if there is one."""
         token = self.config.get(f"{role}_token")
         return self.pipeline.token_to_id(token) if isinstance(token, str) else None
+
+    @cached_property
+    def unknown(self) -> int | None:
+        """The id that stands in for text that the vocabulary lacks."""
+        model = json.loads(self.pipeline.to_str())["model"]
+        index = model.get("unk_id", self.pipeline.token_to_id(model.get("unk_token") or ""))
+        return None if index is None else int(index)
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:

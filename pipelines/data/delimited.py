@@ -10,7 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -117,27 +117,29 @@ def read_delimited(path: Path, reading: Reading, usual_delimiter: str) -> Iterat
         names = names[:-1]
     chosen = pick(reading.wanted, names, f"{path}:{first.line}")
 
-    skipped: dict[str, list[int]] = {}
+    remarks: dict[str, list[int]] = {}
     for record in syntax.records(chain(sample, lines)):
         cells = record.cells
         if not any(map(str.strip, cells)):
-            _count(skipped, "blank", record.line)
+            _count(remarks, "skipped {} blank line(s)", record.line)
         elif record.line < first.line:
-            _count(skipped, "above the table", record.line)
+            _count(remarks, "skipped {} line(s) above the table", record.line)
         elif has_header and [cells[0].lstrip("\ufeff"), *cells[1:]] == first.cells:
             if record.line > first.line:
-                _count(skipped, "repeating the header", record.line)
+                _count(remarks, "skipped {} repeat(s) of the header", record.line)
         else:
             place = f"{path}:{record.line}"
             if len(cells) != len(names) or record.swallowed:
                 _check_shape(record, len(names), delimiter, reading, place)
+            if record.swallowed and len(names) == 1:
+                _count(remarks, "{} row(s) run on over several lines inside quotes", record.line)
             yield Row(place, {name: cells[index] for name, index in chosen.items()}, typed=False)
-    for reason, (count, line) in skipped.items():
-        reading.note(f"{path}: skipped {count:,} line(s) {reason}, from line {line}")
+    for remark, (count, line) in remarks.items():
+        reading.note(f"{path}: {remark.format(count)}, from line {line}")
 
 
-def _count(skipped: dict[str, list[int]], reason: str, line: int) -> None:
-    skipped.setdefault(reason, [0, line])[0] += 1
+def _count(remarks: dict[str, list[int]], remark: str, line: int) -> None:
+    remarks.setdefault(remark, [0, line])[0] += 1
 
 
 def _take_sample(lines: Iterator[Line]) -> list[Line]:
@@ -207,7 +209,15 @@ def _find_start(path: Path, opening: list[Record], reading: Reading) -> tuple[Re
         if names & {fold(cell) for cell in best.cells}:
             return best, True
     width, _ = _usual_width(opening)
-    first = next((record for record in top if record.filled >= min(width, 2)), top[0])
+    headless = header is False or (header is None and bool(reading.wanted) and not names)
+
+    def is_title(record: Record, following: Record) -> bool:
+        if width < 2 or record.filled > 1 or not record.cells[0].strip():
+            return False
+        # Padded to the table's width, it could as well be a row whose other cells are empty.
+        return len(record.cells) < width or not headless or following.line > record.line + 1
+
+    first = next((a for a, b in pairwise(top) if not is_title(a, b)), top[-1])
     if header is not None:
         return first, header
     has_numbers = any(_NUMERIC.fullmatch(cell) for cell in first.cells)
@@ -239,12 +249,14 @@ def _looks_like_header(first: Record, rest: list[Record]) -> bool:
 
 
 def _check_shape(record: Record, width: int, delimiter: str, reading: Reading, place: str) -> None:
-    cells, lines = record.cells, record.swallowed
-    each_a_row = lines and all(line.count(delimiter) >= width - 1 > 0 for line in lines)
-    if each_a_row and reading.dialect.quotes is None and _hides_rows(record, delimiter):
+    cells, lines = record.cells, [line for line in record.swallowed if line.strip()]
+    # Prose has a space after its commas, where a row that a stray quote took in has none.
+    boundary = re.compile("\t" if delimiter == "\t" else re.escape(delimiter) + r"(?!\s|$)")
+    each_a_row = lines and all(len(boundary.findall(line)) >= width - 1 > 0 for line in lines)
+    if each_a_row and reading.dialect.quotes is None:
         raise InputError(
-            f"a quote opens here and closes {len(lines) - 1} line(s) later, but each of those "
-            "lines could be a row",
+            f"a quote opens here and closes {len(record.swallowed) - 1} line(s) later, but each "
+            "of those lines could be a row",
             place=place,
             hint="set data.quotes=true if it is one cell, or data.quotes=false if quotes are text",
         )
@@ -255,9 +267,3 @@ def _check_shape(record: Record, width: int, delimiter: str, reading: Reading, p
             hint=f"put double quotes round a cell that holds {delimiter!r} or a line break, and "
             "double any quote inside it",
         )
-
-
-def _hides_rows(record: Record, delimiter: str) -> bool:
-    """Prose has a space after its commas, where a row that a stray quote took in has none."""
-    lines = record.swallowed
-    return delimiter == "\t" or all(re.search(re.escape(delimiter) + r"\S", x) for x in lines)

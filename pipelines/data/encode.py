@@ -1,4 +1,4 @@
-"""The steps that turn a data set's text into tokens, and tokens back into text."""
+"""The step that turns a data set's text into tokens."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from plait.pipelines.data.types import IGNORED, MASK, VALIDATION, Column, Datase
 from plait.pipelines.step import Step, step
 
 IDS = Column(dtype="int64", shape=(None,))
-_TEXTS = Dataset(splits={VALIDATION: None}, columns={"text": STRING})
+TEXTS = Dataset(splits={VALIDATION: None}, columns={"text": STRING})
 
 S = TypeVar("S")
 R = TypeVar("R")
@@ -56,8 +56,8 @@ class Encode(Step, Framing):
     ) -> Dataset:
         if (data is None) == (not self.texts):
             raise InputError("give either the input `data` or a list of `texts`")
-        data, known = data or _TEXTS, tokenizer_of(tokenizer)
-        task = task_of(data)
+        data, known = data or TEXTS, tokenizer_of(tokenizer)
+        task = self._task(data)
         if self.truncate and self.max_length is None:
             raise InputError("truncate is set without a max_length")
         if self.chat and task not in ("instruct", "chat"):
@@ -104,19 +104,19 @@ class Encode(Step, Framing):
             return self._encode(context, codec, data, encoded)
         with TemporaryDirectory() as folder:
             path = storage.rows_file(Path(folder), VALIDATION)
-            with storage.write_rows(path, _TEXTS.columns) as writer:
+            with storage.write_rows(path, TEXTS.columns) as writer:
                 for text in self.texts or ():
                     writer.add({"text": text})
-            return self._encode(context, codec, Artifact(Path(folder), _TEXTS), encoded)
+            return self._encode(context, codec, Artifact(Path(folder), TEXTS), encoded)
+
+    def _task(self, data: Dataset) -> Task:
+        # Listed texts are not examples to learn from: as for a classifier, they have no targets.
+        return "classify" if self.texts else task_of(data)
 
     def _encode(
         self, context: Context, codec: Codec, data: Artifact[Dataset], encoded: Dataset
     ) -> Dataset:
-        # Listed texts are not examples to learn from, so they get their ids and nothing more.
-        task = "classify" if self.texts else task_of(data.type)
-        if self.texts:
-            columns = {"tokens": IDS, "mask": MASK}
-            encoded = encoded.model_copy(update={"columns": columns, "padding": {}})
+        task = self._task(data.type)
         tallies = {
             split: self._document(context, codec, data, split)
             if task == "document"
@@ -124,7 +124,7 @@ class Encode(Step, Framing):
             for split in data.type.splits
         }
         for split, tally in tallies.items():
-            if tally["unknown"] and codec.special("unk") != codec.special("eos"):
+            if tally["unknown"]:
                 context.note(f"{split}: {tally['unknown']:,} token(s) are the unknown token")
         pads = (self.pad_id, codec.special("pad"), codec.special("eos"), 0)
         sizes = {split: tally["bytes"] for split, tally in tallies.items()}
@@ -142,7 +142,7 @@ class Encode(Step, Framing):
     ) -> Counter[str]:
         text, path = storage.text_file(data.path, split), storage.stream_file(context.output, split)
         before, after = self.ends(codec, "document")
-        unknown, tally = codec.special("unk"), Counter(bytes=text.stat().st_size)
+        tally = Counter(bytes=text.stat().st_size)
 
         def stream() -> Iterator[np.ndarray]:
             shards = pieces.plan_shards(codec, text)
@@ -152,7 +152,7 @@ class Encode(Step, Framing):
                     yield np.array(before)
                 elif index == 0:  # Nothing predicts the first token, so its bytes are not scored.
                     tally["bytes"] -= codec.count_bytes(ids[:1].tolist())
-                tally["unknown"] += int(np.count_nonzero(ids == unknown))
+                tally["unknown"] += int(np.count_nonzero(ids == codec.unknown))
                 yield ids
             yield np.array(after)
 
@@ -225,65 +225,3 @@ class Encode(Step, Framing):
                 context.note(f"left out {tally[key]:,} {split} row(s) with no target {reason}")
         if dropped := rows - tally["size"]:
             context.report({f"data/{split}_dropped_rows": dropped})
-
-
-@step("tokenizer.decode")
-class Decode(Step):
-    """Turn an encoded data set, or lists of ids, into a data set of text."""
-
-    seeded = False
-    libraries = ("tokenizers",)
-
-    ids: tuple[int, ...] | tuple[tuple[int, ...], ...] | None = None
-    skip_special_tokens: bool = True
-
-    def check(
-        self, setting: Setting, tokenizer: ArtifactType, data: Dataset | None = None
-    ) -> Dataset:
-        digest = tokenizer_of(tokenizer).digest
-        if (data is None) == (self.ids is None):
-            raise InputError("give either the input `data` or `ids`")
-        if data is None:
-            return _TEXTS
-        if "tokens" not in data.columns:
-            raise InputError("the data has no tokens", hint="connect a tokenizer.encode step")
-        if digest and data.tokenizer and digest != data.tokenizer:
-            raise InputError("the data was encoded by another tokenizer than this one")
-        splits = dict.fromkeys(data.splits)
-        return Dataset(splits=splits, columns=_TEXTS.columns, document=data.document)
-
-    def run(
-        self,
-        context: Context,
-        tokenizer: Artifact[ArtifactType],
-        data: Artifact[Dataset] | None = None,
-    ) -> Dataset:
-        decoded = self.check(context, tokenizer.type, data and data.type)
-        decode = partial(
-            Codec.open(tokenizer.path).decode, skip_special_tokens=self.skip_special_tokens
-        )
-        sizes = {}
-        for split in decoded.splits:
-            if data is not None and data.type.document:
-                ids = np.load(storage.stream_file(data.path, split), mmap_mode="r")
-                with storage.text_file(context.output, split).open("wb") as file:
-                    sizes[split] = 0
-                    for text in pieces.decode_stream(decode, ids):
-                        file.write(text.encode())
-                        sizes[split] += len(text)
-                continue
-            path = storage.rows_file(context.output, split)
-            with storage.write_rows(path, decoded.columns) as writer:
-                for row in self._id_rows(data, split):
-                    writer.add({"text": decode(row)})
-            sizes[split] = writer.count
-        return decoded.model_copy(update={"splits": sizes})
-
-    def _id_rows(self, data: Artifact[Dataset] | None, split: str) -> Iterator[Sequence[int]]:
-        if data is None:
-            flat = [index for index in self.ids or () if isinstance(index, int)]
-            yield from [row for row in self.ids or () if isinstance(row, tuple)] or [flat]
-            return
-        for row in storage.read_rows(storage.rows_file(data.path, split)):
-            # Shifting left a row's last token only among its targets.
-            yield row["tokens"] + [t for t in row.get("targets", [])[-1:] if t != IGNORED]

@@ -111,6 +111,8 @@ class RowEncoder:
         for row, parts in zip(rows, cut, strict=True):
             ids, scored = self._join(parts, list(islice(prefixes, len(parts))))
             size = sum(len(part.text.encode()) for part in parts if part.scored)
+            if self.task == "chat" or self.framing.chat:  # End-of-turn tokens are not text.
+                size = self.codec.count_bytes(list(compress(ids, scored)))
             if (columns := self._example(ids, scored, size, ends, result)) is not None:
                 result.rows.append({**row, **columns})
         return result
@@ -151,11 +153,12 @@ class RowEncoder:
         result: EncodedRows,
     ) -> dict[str, np.ndarray] | None:
         (before, after), tally, shifted = ends, result.tally, self.task != "classify"
-        if before and ids[: len(before)] == before:
+        if shifted and before and ids[: len(before)] == before:
             ids, scored = ids[len(before) :], scored[len(before) :]
         if shifted and after and ids[-len(after) :] == after:
             after = []
-        tally["unknown"] += ids.count(self.codec.special("unk"))  # type: ignore[arg-type]
+        if self.codec.unknown is not None:
+            tally["unknown"] += ids.count(self.codec.unknown)
         if shifted:  # The end token is a target like any other, and is cut like any other.
             ids, scored, after = ids + after, scored + [True] * len(after), []
         length = len(before) + len(ids) + len(after) - shifted

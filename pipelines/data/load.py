@@ -49,7 +49,7 @@ class _Part:
     def count_held_out(self, size: int, unit: str) -> int:
         count = size - int(size * (1 - self.held_out))
         if not size:
-            raise InputError(f"the {self.feeds[0]} data has no {unit}")
+            raise InputError(f"{self.source.name} has no {unit}")
         if count == size and TRAIN in self.feeds:
             raise InputError(
                 f"holding out {float(self.held_out):g} of {size} {unit} leaves none to train on",
@@ -210,7 +210,7 @@ class LoadData(Step, Dialect):
         for part in parts:
             size = 0
             for row in islice(self._rows(part, reading), most):
-                survey.see(row, part.split)
+                survey.see(row)
                 if self.classes is not None and survey.labelled:
                     self._refuse_undeclared(row)
                 size += 1
@@ -256,7 +256,7 @@ class LoadData(Step, Dialect):
                         values["label"] = numbers[label := label_of(row)]
                         counts[split][label] += 1
                     writers[split].add(values)
-        for note in [*_doubts_about(counts), *map(_rounded, sorted(survey.rounded))]:
+        for note in [*survey.doubts(), *_rare_labels(counts)]:
             reading.note(note)
         columns, masks = with_masks(stored)
         sizes: dict[str, int | None] = {split: w.count for split, w in writers.items()}
@@ -265,19 +265,10 @@ class LoadData(Step, Dialect):
         )
 
 
-def _doubts_about(counts: Mapping[str, Counter[str]]) -> Iterator[str]:
+def _rare_labels(counts: Mapping[str, Counter[str]]) -> Iterator[str]:
     if len(counts) == 2 and (unseen := sorted(counts[VALIDATION].keys() - counts[TRAIN].keys())):
         named = ", ".join(f"{label!r} ({counts[VALIDATION][label]:,})" for label in unseen[:10])
         yield f"{len(unseen):,} validation label(s) never occur in training: {named}"
-    spellings: dict[str, list[str]] = {}
-    for label in sorted(set().union(*counts.values())):
-        spellings.setdefault(label.strip().casefold().removesuffix(".0"), []).append(label)
-    for alike in [alike for alike in spellings.values() if len(alike) > 1][:10]:
-        yield f"the labels {' and '.join(map(repr, alike))} look alike, but are separate classes"
-
-
-def _rounded(name: str) -> str:
-    return (
-        f"{name} has values above 16,777,216, which float32 rounds to whole numbers or worse; "
-        f"+data.columns.{name}.dtype=float64 keeps them"
-    )
+    total = sum(counts.values(), Counter[str]())
+    if lone := sorted(label for label, count in total.items() if count == 1):
+        yield f"{len(lone):,} label(s) occur only once: {', '.join(map(repr, lone[:10]))}"

@@ -115,10 +115,10 @@ def _cut_near(codec: Codec, file: BinaryIO, near: int) -> int | None:
         cut = near + len(ahead[:at].encode())
         before = read_span(file, cut - _MARGIN_BYTES, cut)
         after = read_span(file, cut, cut + _MARGIN_BYTES)
-        alone, followed, *shifted = codec.encode([before, before + after, before[1:], before[2:]])
+        starts = [before[1:], before[2:], read_span(file, cut - 2 * _MARGIN_BYTES, cut)]
+        alone, followed, *others = codec.encode([before, before + after, *starts])
         seam = alone[-_SEAM_TOKENS:]
-        # With fewer tokens than this, the seam would include one that the margin's start made.
-        settled = len(alone) > 2 * _SEAM_TOKENS and all(s[-_SEAM_TOKENS:] == seam for s in shifted)
+        settled = len(seam) == _SEAM_TOKENS and all(ids[-len(seam) :] == seam for ids in others)
         if settled and followed[: len(alone)] == alone:
             return cut
     return None

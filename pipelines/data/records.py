@@ -53,8 +53,8 @@ def _objects(path: Path, reading: Reading) -> Iterator[tuple[str, dict[str, Any]
         try:
             record, end = decoder.raw_decode(text, at)
         except json.JSONDecodeError as error:
-            # No JSON token spans lines, so with a later line in hand, more text cannot mend it.
-            could_go_on = text.find("\n", error.pos + 1) < 0
+            # The end of a block cuts a string, or a token no longer than an escaped pair.
+            could_go_on = error.msg.startswith("Unterminated") or len(text) - error.pos <= 12
             if could_go_on and len(text) - at > ROW_LIMIT:
                 raise row_too_long(place) from error
             if could_go_on and (block := next(blocks, None)) is not None:

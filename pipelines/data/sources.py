@@ -37,6 +37,7 @@ _SPLIT_NAME = re.compile(rf"(?<![a-z])(train|test|{'|'.join(VALIDATION_NAMES)})(
 
 
 class Source(ABC):
+    name: str
     document = False
     """Whether to read it with `text` rather than `rows`."""
 
@@ -59,15 +60,15 @@ def find_source(path: str, reading: Reading, config: str | None, revision: str) 
         return BuiltIn(path.removeprefix("builtin:"))
     local = Path(path).expanduser()
     if local.is_file():
-        return LocalFiles([local], reading)
+        return LocalFiles(path, [local], reading)
     if local.is_dir():
         if config is not None or _made_for_datasets(local):
             return HubDataset(hub.resolve(path), config)
-        return LocalFiles(_files_in(local), reading, folder=local)
+        return LocalFiles(path, _files_in(local), reading, sift=True)
     if glob.has_magic(path):
         matches = [Path(match) for match in glob.glob(str(local), recursive=True)]
         if files := [match for match in matches if match.is_file()]:
-            return LocalFiles(files, reading)
+            return LocalFiles(path, files, reading)
         raise InputError(f"no file matches {path}")
     if _suffix(local) in _FORMATS or not hub.is_hub_name(path):
         raise hub.no_such_path(path)
@@ -78,7 +79,7 @@ class BuiltIn(Source):
     def __init__(self, name: str) -> None:
         if name not in BUILT_IN:
             raise InputError(f"no built-in data named {name!r}", hint=suggest(name, BUILT_IN))
-        self._name, self._contents = name, BUILT_IN[name]()
+        self.name, self._contents = name, BUILT_IN[name]()
         self.document = isinstance(self._contents, str)
 
     def digest(self) -> str:
@@ -90,21 +91,25 @@ class BuiltIn(Source):
 
     def rows(self, split: str, reading: Reading) -> Iterator[Row]:
         assert not isinstance(self._contents, str)
-        places = ((f"{self._name}, row {n}", row) for n, row in enumerate(self._contents, 1))
+        places = ((f"{self.name}, row {n}", row) for n, row in enumerate(self._contents, 1))
         return from_records(places, reading.wanted)
 
 
 class LocalFiles(Source):
     """Files read one after another, in natural order; or by split, if their names tell it."""
 
-    def __init__(self, files: list[Path], reading: Reading, folder: Path | None = None) -> None:
+    def __init__(
+        self, name: str, files: list[Path], reading: Reading, *, sift: bool = False
+    ) -> None:
+        """With `sift`, files of no known format are passed over."""
+        self.name = name
         self._ignored: list[Path] = []
-        if folder is not None and reading.dialect.format is None:
+        if sift and reading.dialect.format is None:
             self._ignored = [file for file in files if _suffix(file) not in _FORMATS]
             files = [file for file in files if _suffix(file) in _FORMATS]
         if not files:
             raise InputError(
-                f"{folder} holds no data files",
+                f"{name} holds no data files",
                 hint=f"their names end in {', '.join(_FORMATS)}; for others, set data.format",
             )
         files = sorted(files, key=lambda file: natural(str(file)))
@@ -165,10 +170,10 @@ class HubDataset(Source):
     """A hub data set, or a folder laid out as one or written by `save_to_disk`."""
 
     def __init__(self, repository: hub.Repository, config: str | None) -> None:
-        self._repository, self._config = repository, config
+        self.name, self._repository, self._config = repository.name, repository, config
 
     def digest(self) -> str:
-        folder = Path(self._repository.name)
+        folder = Path(self.name)
         files = [] if self._repository.commit else [folder / "README.md", *_files_in(folder)]
         return self._repository.identity(file.relative_to(folder).as_posix() for file in files)
 
@@ -177,7 +182,7 @@ class HubDataset(Source):
 
     def rows(self, split: str, reading: Reading) -> Iterator[Row]:
         table = self._streams[split] if reading.partial else self._load(streaming=False)[split]
-        where = f"{self._repository.name} ({split})"
+        where = f"{self.name} ({split})"
         features = table.features or {}
         label = None
         if features and reading.wanted:
@@ -204,7 +209,7 @@ class HubDataset(Source):
         import datasets
 
         datasets.disable_progress_bars()
-        name, commit = self._repository.name, self._repository.commit
+        name, commit = self.name, self._repository.commit
         try:
             with hub.hub_errors(name, "dataset"):
                 if commit is None and _saved_to_disk(Path(name)):

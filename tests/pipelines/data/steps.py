@@ -1,5 +1,6 @@
 """Runs steps as plain functions, as the executor would: check, then run."""
 
+import json
 import tempfile
 from pathlib import Path
 
@@ -7,6 +8,10 @@ from plait.pipelines.artifacts import Artifact
 from plait.pipelines.context import Context, Metrics, Note, Setting
 from plait.pipelines.data.storage import read_rows, rows_file
 from plait.pipelines.step import find_step
+
+GPT2 = "distilbert/distilgpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 class Steps:
@@ -55,3 +60,7 @@ def rows(data, split="train"):
     if data.type.labels:
         return [{**row, "label": data.type.labels[row["label"]]} for row in found]
     return found
+
+
+def jsonl(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)

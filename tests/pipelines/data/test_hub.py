@@ -1,0 +1,147 @@
+"""Hub data sets, from folders laid out as one and from a mock hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+
+from plait.errors import InputError
+from plait.pipelines import hub
+from tests.pipelines.data.steps import jsonl, rows
+
+COMMIT = "ab" * 20
+CARD = """---
+configs:
+- config_name: films
+  data_files: [{split: train, path: a.jsonl}, {split: validation, path: b.jsonl}]
+- config_name: books
+  data_files: [{split: train, path: b.jsonl}]
+dataset_info:
+- config_name: films
+  features:
+  - {name: sentence, dtype: string}
+  - {name: mood, dtype: {class_label: {names: {'0': sad, '1': glad, '2': mixed}}}}
+---
+"""
+FILES = {
+    "README.md": CARD,
+    "a.jsonl": jsonl({"sentence": "good", "mood": 1}, {"sentence": "bad", "mood": 0}),
+    "b.jsonl": jsonl({"sentence": "fine", "mood": 1}),
+}
+FILMS = {"config": "films", "text": "sentence", "label": "mood", "validation_fraction": 0.1}
+
+
+def test_a_folder_with_a_card_keeps_its_splits_and_class_names(steps, tmp_path):
+    for name, contents in FILES.items():
+        steps.file(f"set/{name}", contents)
+    data = steps.load(str(tmp_path / "set"), **FILMS)
+    assert data.type.labels == ("sad", "glad", "mixed")
+    assert rows(data) == [{"text": "good", "label": "glad"}, {"text": "bad", "label": "sad"}]
+    assert rows(data, "validation") == [{"text": "fine", "label": "glad"}]
+    with pytest.raises(InputError, match=r"set data\.config"):
+        steps.load(str(tmp_path / "set"))
+    with pytest.raises(InputError, match="did you mean 'sentence'"):
+        steps.load(str(tmp_path / "set"), **{**FILMS, "text": "sentences"})
+
+
+def test_a_saved_data_set_is_read(steps, tmp_path):
+    hub.silence_telemetry()
+    import datasets
+
+    datasets.Dataset.from_dict({"text": ["a", "b"]}).save_to_disk(tmp_path / "saved")
+    assert rows(steps.load(str(tmp_path / "saved"))) == [{"text": "a"}, {"text": "b"}]
+
+
+def test_a_mistyped_local_folder_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
+    (tmp_path / "models" / "small").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    assert hub.resolve("models/small").commit is None
+    with pytest.raises(InputError, match="did you mean 'small'"):
+        hub.resolve("models/smal")
+
+
+class MockHub(BaseHTTPRequestHandler):
+    """Serves the one data set `ours/reviews`. It is also the proxy, so nothing gets past it."""
+
+    def answer(self):
+        self.server.seen.append(self.path)
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        path, status, body = urlsplit(self.path).path, 200, b""
+        listing = [
+            {"type": "file", "path": name, "size": len(text), "oid": COMMIT}
+            for name, text in FILES.items()
+        ]
+        name = path.rpartition("/")[2]
+        if path.startswith("/datasets/ours/reviews/resolve/") and name in FILES:
+            body = FILES[name].encode()
+        elif "/ours/reviews/paths-info/" in path or path.endswith(f"reviews/tree/{COMMIT}"):
+            body = json.dumps(listing).encode()
+        elif path.startswith("/api/datasets/ours/reviews") and "/tree/" not in path:
+            siblings = [{"rfilename": name} for name in FILES]
+            body = json.dumps({"id": "ours/reviews", "sha": COMMIT, "siblings": siblings}).encode()
+        else:
+            status = 404
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("X-Repo-Commit", COMMIT)
+        if status == 404:
+            self.send_header("X-Error-Code", "EntryNotFound" if "ours/" in path else "RepoNotFound")
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else body)
+
+    do_GET = do_HEAD = do_POST = do_CONNECT = answer
+
+    def log_message(self, *args):
+        pass
+
+
+SCRIPT = """
+import json, pathlib, sys
+from plait.errors import InputError
+from plait.pipelines.data.load import LoadData
+from tests.pipelines.data.steps import Steps, rows
+steps, films = Steps(pathlib.Path(sys.argv[1])), json.loads(sys.argv[2])
+found = {
+    "pinned": LoadData(path="ours/reviews").identity({})["path"],
+    "whole": rows(steps.load("ours/reviews", **films)),
+    "limited": rows(steps.load("ours/reviews", limit=1, **films)),
+}
+try:
+    steps.load("theirs/reviews")
+except InputError as error:
+    found["missing"] = str(error)
+print(json.dumps(found))
+"""
+
+
+def test_a_hub_data_set_is_read_at_one_commit_and_nobody_else_is_called(tmp_path, pytestconfig):
+    with ThreadingHTTPServer(("127.0.0.1", 0), MockHub) as server:
+        server.seen, address = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        environment = {
+            **{k: v for k, v in os.environ.items() if "HF_" not in k and "PROXY" not in k.upper()},
+            **dict.fromkeys(("HF_ENDPOINT", "HTTP_PROXY", "HTTPS_PROXY"), address),
+            "HF_HOME": str(tmp_path / "cache"),
+            "HF_HUB_DISABLE_XET": "1",
+        }
+        command = [sys.executable, "-c", SCRIPT, str(tmp_path), json.dumps(FILMS)]
+        try:
+            output = subprocess.check_output(
+                command, env=environment, cwd=pytestconfig.rootpath, timeout=120
+            )
+        finally:
+            server.shutdown()
+    found = json.loads(output)
+    assert found["pinned"] == f"ours/reviews@{COMMIT}"
+    assert found["whole"] == [{"text": "good", "label": "glad"}, {"text": "bad", "label": "sad"}]
+    assert found["limited"] == found["whole"][:1]
+    assert "neither a local path nor a dataset" in found["missing"]
+    assert all(COMMIT in url for url in server.seen if "/resolve/" in url)
+    assert [url for url in server.seen if "127.0.0.1" not in url] == []

@@ -1,0 +1,222 @@
+import os
+import subprocess
+import sys
+from importlib.resources import files
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from omegaconf import OmegaConf
+
+from plait.errors import InputError
+from plait.pipelines.context import Setting
+from plait.pipelines.data.batches import open_split
+from plait.pipelines.data.built_in import BUILT_IN
+from plait.pipelines.data.load import LoadData
+from plait.pipelines.data.types import Column
+from tests.pipelines.data.steps import jsonl, rows
+
+NUMBERED = jsonl(*({"text": f"row {n}"} for n in range(50)))
+
+
+def texts(data, split="train"):
+    return [row["text"] for row in rows(data, split)]
+
+
+def test_the_default_config_lists_every_key_and_reads_the_python_docs(steps):
+    config = OmegaConf.to_container(OmegaConf.load(files("plait.conf") / "data/python_docs.yaml"))
+    assert config.keys() == LoadData.model_fields.keys()
+    data = steps.run("data.huggingface", config)
+    assert data.type.document
+    assert 'The "assert" statement' in (data.path / "train.txt").read_text("utf-8")
+
+
+def test_the_last_characters_of_a_document_are_held_out(steps):
+    data = steps.read("a.txt", "é" * 20 + "ab\ncdefghi", validation_fraction=0.3)
+    assert data.type.splits == {"train": 21, "validation": 9}
+    assert (data.path / "validation.txt").read_text() == "b\ncdefghi"
+
+
+def test_rows_are_split_once_by_the_data_seed(steps):
+    first, again, other = (
+        steps.read("a.jsonl", NUMBERED, validation_fraction=0.2, seed=seed) for seed in (0, 0, 1)
+    )
+    assert first.type.splits == {"train": 40, "validation": 10}
+    assert sorted(texts(first) + texts(first, "validation")) == sorted(
+        f"row {n}" for n in range(50)
+    )
+    assert texts(first) == texts(again) != texts(other)
+
+
+@pytest.mark.parametrize(("name", "contents"), [("a.jsonl", NUMBERED), ("a.txt", "x" * 50)])
+def test_all_or_none_may_be_held_out(steps, name, contents):
+    assert steps.read(name, contents, validation_fraction=1).type.splits == {"validation": 50}
+    assert steps.read(name, contents, validation_fraction=0).type.splits == {"train": 50}
+    assert steps.read(name, contents, limit=7).type.splits == {"train": 7}
+
+
+def test_labels_have_one_numbering_and_unseen_ones_are_named(steps):
+    held = steps.file("held.csv", "text,label\nd,10\ne,-1\n")
+    train = "text,label\na,10\nb,2\nc,9\n"
+    data = steps.read("a.csv", train, validation=held, text="text", label="label")
+    assert data.type.labels == ("-1", "2", "9", "10")
+    assert [row["label"] for row in rows(data, "validation")] == ["10", "-1"]
+    assert "never occur in training: '-1' (1)" in steps.notes
+
+
+def test_labels_stay_as_typed_and_look_alikes_are_pointed_out(steps):
+    data = steps.read("a.csv", "text,label\na,Pos\nb,pos \nc,c10\nd,c9\n", label="label")
+    assert data.type.labels == ("Pos", "c9", "c10", "pos ")
+    assert "'Pos' and 'pos ' look alike" in steps.notes
+
+
+def test_declared_classes_fix_the_numbering(steps):
+    path = steps.file("a.csv", "text,label\na,pos\n")
+    assert steps.load(path, label="label", classes=["pos", "neg"]).type.labels == ("pos", "neg")
+    with pytest.raises(InputError, match=r"a.csv:2: the label 'pos' is not in data.classes"):
+        steps.load(path, label="label", classes=[0, 1])
+
+
+def test_folders_and_globs_are_read_in_natural_order(steps, tmp_path):
+    for n in (10, 2, 1):
+        steps.file(f"parts/part{n}.csv", f"text\nrow {n}\n")
+    for junk in ("README.md", ".DS_Store", "__MACOSX/part1.csv", "notes.docx"):
+        steps.file(f"parts/{junk}", "junk")
+    for path in ("parts", "parts/part*.csv"):
+        assert texts(steps.load(str(tmp_path / path))) == ["row 1", "row 2", "row 10"]
+    assert "notes.docx" in steps.notes
+
+
+def test_a_test_file_beside_a_training_file_is_not_trained_on(steps, tmp_path):
+    for split in ("train", "dev", "test"):
+        steps.file(f"set/reviews-{split}.csv", f"text\nfrom {split}\n")
+    data = steps.load(str(tmp_path / "set"), validation_fraction=0.1)
+    assert (texts(data), texts(data, "validation")) == (["from train"], ["from dev"])
+    scored = steps.load(str(tmp_path / "set"), validation_fraction=1, splits={"validation": "test"})
+    assert texts(scored, "validation") == ["from test"]
+
+
+def test_a_text_file_can_be_read_as_rows(steps):
+    assert texts(steps.read("a.txt", 'a, "b\n\nc\n', format="lines")) == ['a, "b', "c"]
+
+
+def test_identity_follows_contents_not_paths_or_times(steps):
+    def identity(name, contents):
+        path = steps.file(name, contents)
+        os.utime(path, (len(name), len(name)))
+        return LoadData(path=path).identity({})
+
+    assert identity("a.txt", "one") == identity("moved.txt", "one") != identity("a.txt", "two")
+    assert identity("a.txt", "one") != identity("a.csv", "one")
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"path": "reviews.cvs.csv"}, "(?s)no such file.*did you mean 'reviews.csv'"),
+        ({"path": "./nowhere/data"}, "no such file"),
+        ({"path": "*.tsv"}, "no file matches"),
+        ({"path": "builtin:python-doc"}, "did you mean 'python-docs'"),
+        ({"path": "builtin:python-docs", "label": "label"}, "one continuous text"),
+        ({"text": "txt"}, "(?s)no column 'txt'.*did you mean 'text'"),
+        ({"prompt": "text"}, "go together"),
+        ({"text": "text", "messages": "label"}, "different tasks"),
+        ({"text": "text", "label": "text"}, "the same column"),
+        ({"validation": "reviews.csv", "validation_fraction": 1}, "all of data.path"),
+        ({"validation": "builtin:python-docs"}, "both be texts, or both tables"),
+        ({"validation_fraction": 0.9}, "leaves none to train on"),
+        ({"columns": {"lable": {"dtype": "int8"}}}, "did you mean 'label'"),
+    ],
+)
+def test_checking_refuses(steps, tmp_path, monkeypatch, config, message):
+    steps.file("reviews.csv", "text,label\na,0\nb,1\n")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=message):
+        LoadData.model_validate({"path": "reviews.csv", **config}).check(Setting())
+
+
+def test_checking_local_files_imports_nothing_heavy(steps):
+    script = """
+import sys
+from plait.pipelines.context import Setting
+from plait.pipelines.step import find_step
+step = find_step("data.huggingface")(path=sys.argv[1])
+step.check(Setting()), step.identity({})
+print({"datasets", "torch", "huggingface_hub", "pandas"} & set(sys.modules))
+"""
+    command = [sys.executable, "-c", script, steps.file("a.jsonl", NUMBERED)]
+    assert subprocess.check_output(command, text=True).strip() == "set()"
+
+
+EVENTS = [
+    {"times": [0.5, 1.0, 4.0], "grid": [[1, 2], [3, 4]], "end": 5, "seen": True},
+    {"times": [], "grid": [[5, 6], [7, 8]], "end": 2.5, "seen": False},
+    {"times": [2], "grid": [[9, 0], [1, 2]], "end": 3, "seen": True},
+]
+
+
+@pytest.mark.parametrize("format", ["jsonl", "parquet", "csv"])
+def test_numbers_and_lists_become_padded_arrays(steps, tmp_path, format):
+    path = tmp_path / f"a.{format}"
+    if format == "parquet":
+        pq.write_table(pa.Table.from_pylist(EVENTS), path)
+    elif format == "csv":
+        lines = [EVENTS[0].keys(), *(event.values() for event in EVENTS)]
+        path.write_text("".join(";".join(map(str, line)) + "\n" for line in lines))
+    else:
+        path.write_text(jsonl(*EVENTS))
+    data = steps.load(str(path))
+    assert data.type.columns == {
+        "times": Column(dtype="float32", shape=(None,)),
+        "grid": Column(dtype="int64", shape=(2, 2)),
+        "end": Column(dtype="float32"),
+        "seen": Column(dtype="bool"),
+        "times_mask": Column(dtype="bool", shape=(None,)),
+    }
+    batch = open_split(data, "train").batch([2, 1, 0])
+    assert {name: array.dtype.name for name, array in batch.items()} == {
+        name: column.dtype for name, column in data.type.columns.items()
+    }
+    assert batch["times"].tolist() == [[2, 0, 0], [0, 0, 0], [0.5, 1, 4]]
+    assert batch["times_mask"].sum(1).tolist() == [1, 0, 3]
+    assert batch["grid"].tolist() == [event["grid"] for event in reversed(EVENTS)]
+    assert batch["end"].tolist() == [3, 2.5, 5]
+
+
+@pytest.mark.parametrize(
+    ("cells", "config", "message"),
+    [
+        (["1", "n/a"], {}, "a.csv:3: x holds 'n/a'; it should be a number"),
+        (["", "1"], {}, "a.csv:2: x is empty; it should be a number"),
+        (["1,5", "2,5"], {}, "data.decimal"),
+        (["1.234", "2,5"], {"decimal": ","}, "a.csv:2: x holds '1.234'"),
+        (["1", "1e60"], {}, "a.csv:3: .*range of float32"),
+        (["1", "300"], {"columns": {"x": {"dtype": "uint8"}}}, "a.csv:3: .*range of uint8"),
+        (["1", "1.5"], {"columns": {"x": {"dtype": "int64"}}}, "a.csv:3: "),
+        (["[1]", "2"], {}, r"a.csv:3: .*shape \[1\]"),
+    ],
+)
+def test_a_doubtful_number_is_never_guessed(steps, cells, config, message):
+    with pytest.raises(InputError, match=message):
+        steps.read("a.csv", "x;y\n" + "".join(f"{x};0\n" for x in cells), fields=["x"], **config)
+
+
+def test_declared_types_win(steps):
+    columns = {"t": {"dtype": "float64", "shape": [None]}, "zip": {"dtype": "string"}}
+    contents = "t;zip;x\n[1700000000.25];007;1,5\n"
+    data = steps.read("a.csv", contents, columns=columns, decimal=",")
+    assert rows(data) == [{"t": [1700000000.25], "zip": "007", "x": 1.5}]
+    assert "t_mask" in data.type.columns
+    steps.read("a.csv", contents)
+    assert "float32 rounds" in steps.notes
+
+
+def test_a_built_in_source_may_hold_arrays(steps, monkeypatch):
+    images = np.arange(24, dtype=np.uint8).reshape(2, 3, 4)
+    table = [{"image": image, "digit": np.int64(9 - n)} for n, image in enumerate(images)]
+    monkeypatch.setitem(BUILT_IN, "two", lambda: table)
+    data = steps.load("builtin:two", label="digit", fields=["image"])
+    batch = open_split(data, "train").batch([0, 1])
+    np.testing.assert_array_equal(batch["image"], images, strict=True)
+    assert [data.type.labels[index] for index in batch["label"]] == ["9", "8"]
