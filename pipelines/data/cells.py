@@ -21,7 +21,9 @@ STRING, MESSAGES, LABEL = Column(dtype="string"), Column(dtype="messages"), Colu
 _INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
 _REAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?", re.IGNORECASE)
 _NUMBER_LIKE = re.compile(r"\W{0,2}[0-9][0-9\W]*|\[[\W0-9e]*")
-_WIDENING = ("bool", "int64", "float32")
+_SCALARS = {bool: "bool", int: "int64", float: "float32"}
+_WIDENING = list(_SCALARS.values())
+_EXACT = 2**24  # Above this, float32 lacks some whole numbers.
 _SPEAKERS = {"human": "user", "gpt": "assistant"}  # The ShareGPT layout.
 
 Shape = tuple[int | None, ...]
@@ -59,10 +61,8 @@ class Survey:
                 self._labels.add(label_of(row))
                 self._classes = self._classes or row.classes
             elif name in self._fixed:
-                if (
-                    isinstance(text := self._convert(row, name, self._fixed[name]), str)
-                    and not text
-                ):
+                value = self._convert(row, name, self._fixed[name])
+                if isinstance(value, str) and not value:
                     count, place = self._empty.get(name, (0, row.place))
                     self._empty[name] = count + 1, place
             elif name == "text" and not self._named and isinstance(cell, str):
@@ -96,7 +96,7 @@ class Survey:
             yield f"{name} is empty in {count:,} row(s), from {place}"
         for name in sorted(self._rounded):
             yield (
-                f"{name} has values above 16,777,216, which float32 rounds; "
+                f"{name} has values above {_EXACT:,}, which float32 rounds; "
                 f"+data.columns.{name}.dtype=float64 keeps them"
             )
         spellings: dict[str | float, list[str]] = {}
@@ -107,13 +107,16 @@ class Survey:
             yield f"the labels {' and '.join(map(repr, alike))} look alike, but are kept apart"
 
     def _type_of(self, cell: Any, typed: bool) -> tuple[str, Shape]:
-        array = self._numbers(cell, typed)
-        if array is None:
+        cell = cell if typed else self._parse(cell)
+        if type(cell) in _SCALARS:
+            return _SCALARS[type(cell)], ()
+        if (array := _numbers(cell)) is None:
             return "string", ()
         if isinstance(cell, np.ndarray | np.generic) and array.dtype != np.float64:
             return array.dtype.name, array.shape
-        whole = "int64" if array.dtype.kind in "iu" else "float32"
-        return "bool" if array.dtype == bool or not array.size else whole, array.shape
+        if array.dtype == bool or not array.size:  # An empty list gives way to any other type.
+            return "bool", array.shape
+        return "int64" if array.dtype.kind in "iu" else "float32", array.shape
 
     def _widen(self, row: Row, name: str, new: tuple[str, Shape]) -> tuple[str, Shape]:
         old, cell = self._found.get(name, new), row.cells[name]
@@ -138,17 +141,8 @@ class Survey:
             raise _wrong(row, name, _describe(*old) if new != old else "a number", _declare(name))
         return "string", ()
 
-    def _numbers(self, cell: Any, typed: bool) -> np.ndarray | None:
-        if isinstance(cell, str):
-            cell = None if typed else self._parse(cell.strip())
-        try:
-            array = np.asarray(cell)
-        except ValueError:  # Lists of unequal lengths.
-            return None
-        return array if array.dtype.kind in "biuf" else None
-
     def _parse(self, text: str) -> Any:
-        if text.startswith("["):
+        if (text := text.strip()).startswith("["):
             try:
                 return json.loads(text)
             except (ValueError, RecursionError):
@@ -169,7 +163,12 @@ class Survey:
             if not isinstance(cell, str) and name in self._fixed and type(cell) is not int:
                 raise _wrong(row, name, "text")
             return _text(row, name, cell if isinstance(cell, str) else _as_json(cell))
-        array = self._numbers(cell, row.typed and name not in self._fixed)
+        cell = self._parse(cell) if isinstance(cell, str) else cell
+        if _SCALARS.get(type(cell)) == column.dtype and not column.shape and abs(cell) <= _EXACT:
+            return cell  # Most cells: spare them NumPy's overhead.
+        return self._array(row, name, column, _numbers(cell))
+
+    def _array(self, row: Row, name: str, column: Column, array: np.ndarray | None) -> Any:
         expected = _describe(column.dtype, column.shape)
         if array is not None and column.ragged and array.shape == (0,):
             array = array.reshape(0, *(size or 0 for size in column.shape[1:]))
@@ -181,9 +180,17 @@ class Survey:
             value = array.astype(column.dtype)
         if not (np.isfinite(value) if value.dtype.kind == "f" else value == array).all():
             raise _wrong(row, name, f"finite, and within the range of {column.dtype}")
-        if column.dtype == "float32" and (np.abs(value) > 2**24).any() and (value != array).any():
+        if column.dtype == "float32" and (np.abs(value) > _EXACT).any() and (value != array).any():
             self._rounded.add(name)
         return value if column.shape else value.item()
+
+
+def _numbers(cell: Any) -> np.ndarray | None:
+    try:
+        array = np.asarray(cell)
+    except ValueError:  # Lists of unequal lengths.
+        return None
+    return array if array.dtype.kind in "biuf" else None
 
 
 def label_of(row: Row) -> str:

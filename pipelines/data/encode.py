@@ -147,7 +147,7 @@ class Encode(Step, Framing):
         def stream() -> Iterator[np.ndarray]:
             shards = pieces.plan_shards(codec, text)
             encoded = map_shards(context, partial(pieces.encode_shard, codec), shards, split)
-            for index, ids in enumerate(pieces.join(encoded)):
+            for index, ids in enumerate(pieces.join(codec, text, encoded)):
                 if index == 0 and ids[: len(before)].tolist() != before:
                     yield np.array(before)
                 elif index == 0:  # Nothing predicts the first token, so its bytes are not scored.

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from plait.errors import InputError, suggest
+from plait.errors import InputError, StepError, suggest
 from plait.ops.schema import Config
 from plait.pipelines.artifacts import ArtifactType, digest_json
 from plait.pipelines.context import Context, Setting
@@ -104,11 +104,12 @@ class LoadData(Step, Dialect):
         parts = self._parts(notes.setdefault)
         reading = replace(self._reading(partial=self.limit is not None), note=notes.setdefault)
         store = self._store_document if parts[0].source.document else self._store_rows
+        source = _digest(parts)
         stored = store(context, parts, reading)
+        if _digest(parts) != source:
+            raise StepError(f"{self.path} changed while it was being read", hint="run again")
         for note in notes:
             context.note(note)
-        digests = dict.fromkeys(part.source.digest() for part in parts)
-        source = digest_json(list(digests)) if len(digests) > 1 else next(iter(digests))
         return stored.model_copy(update={"source": source})
 
     def _reading(self, *, partial: bool = False) -> Reading:
@@ -263,6 +264,11 @@ class LoadData(Step, Dialect):
         return Dataset(
             splits=sizes, columns=columns, masks=masks, labelled=survey.labelled, labels=labels
         )
+
+
+def _digest(parts: list[_Part]) -> str:
+    digests = [source.digest() for source in dict.fromkeys(part.source for part in parts)]
+    return digest_json(digests) if len(digests) > 1 else digests[0]
 
 
 def _rare_labels(counts: Mapping[str, Counter[str]]) -> Iterator[str]:

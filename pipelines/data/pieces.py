@@ -9,6 +9,7 @@ dropped; this also absorbs the space that SentencePiece puts at the start of a t
 from __future__ import annotations
 
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice, pairwise
@@ -17,7 +18,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from plait.errors import InputError, StepError
+from plait.errors import InputError
 from plait.pipelines.data.codec import Codec
 from plait.pipelines.data.text import ROW_LIMIT
 
@@ -37,52 +38,65 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Encoded:
+class Piece:
+    start: int
+    end: int
     ids: np.ndarray
-    follows: list[int]
-    """The ids that must end the piece before, or the two saw their seam differently."""
+    follows: list[int] | None
+    """The ids that end its margin, or None if its own text changed them."""
+
+    def continues(self, before: Piece) -> bool:
+        return before.ids[-_SEAM_TOKENS:].tolist() == self.follows
 
 
 def plan_shards(codec: Codec, path: Path, piece_bytes: int = PIECE_BYTES) -> list[Shard]:
-    size, cuts = path.stat().st_size, [0]
+    size, shard_bytes = path.stat().st_size, piece_bytes * _PIECES_IN_SHARD
+    shards = [[0]]
     with path.open("rb") as file:
         for near in range(piece_bytes, size - _MARGIN_BYTES, piece_bytes):
-            if (cut := _cut_near(codec, file, near)) is not None and cut > cuts[-1]:
-                cuts.append(cut)
-            elif near - cuts[-1] > ROW_LIMIT:
-                raise InputError(
-                    f"the text runs on for over {ROW_LIMIT:,} bytes, from byte {cuts[-1]:,}, with "
-                    "no place where the tokenizer ends a token regardless of what surrounds it",
-                    hint="break up the run, or use tokenizer=byte",
-                )
-    cuts.append(size)
-    starts = range(0, len(cuts) - 1, _PIECES_IN_SHARD)
-    return [Shard(path, tuple(cuts[start : start + _PIECES_IN_SHARD + 1])) for start in starts]
+            last = shards[-1][-1]
+            cut = _cut_near(codec, file, near, inside_words=near - last > shard_bytes)
+            if cut is not None and cut > last:
+                shards[-1].append(cut)
+                if cut - shards[-1][0] >= shard_bytes:
+                    shards.append([cut])
+            elif near - last > ROW_LIMIT:
+                raise _no_cut(last)
+    shards[-1].append(size)
+    return [Shard(path, tuple(cuts)) for cuts in shards]
 
 
-def encode_shard(codec: Codec, shard: Shard) -> list[Encoded]:
+def encode_shard(codec: Codec, shard: Shard) -> list[Piece]:
     """Needs nothing but its arguments and the file, so shards may run anywhere, in any order."""
+    spans = list(pairwise(shard.cuts))
     with shard.path.open("rb") as file:
-        margins = [read_span(file, cut - _MARGIN_BYTES, cut) for cut in shard.cuts[:-1]]
-        pieces = [read_span(file, start, end) for start, end in pairwise(shard.cuts)]
-    wholes = codec.encode([margin + piece for margin, piece in zip(margins, pieces, strict=True)])
-    encoded = []
-    for before, whole in zip(codec.encode(margins), wholes, strict=True):
-        if whole[: len(before)] != before:
-            raise _inexact()
-        ids = np.array(whole[len(before) :], dtype=np.uint32)
-        encoded.append(Encoded(ids, before[-_SEAM_TOKENS:]))
-    return encoded
+        margins = codec.encode([_read(file, start - _MARGIN_BYTES, start) for start, _ in spans])
+        wholes = codec.encode([_read(file, start - _MARGIN_BYTES, end) for start, end in spans])
+    return [
+        Piece(
+            *span,
+            ids=np.array(whole[len(margin) :], dtype=np.uint32),
+            follows=margin[-_SEAM_TOKENS:] if whole[: len(margin)] == margin else None,
+        )
+        for span, margin, whole in zip(spans, margins, wholes, strict=True)
+    ]
 
 
-def join(shards: Iterable[list[Encoded]]) -> Iterator[np.ndarray]:
-    """The ids of a document's shards, given in order, with every seam checked."""
-    last: list[int] = []
+def join(codec: Codec, path: Path, shards: Iterable[list[Piece]]) -> Iterator[np.ndarray]:
+    """The ids of a document's shards, given in order.
+
+    Two pieces that disagree about the tokens before their seam are encoded again as one.
+    """
+    held: deque[Piece] = deque()
     for piece in chain.from_iterable(shards):
-        if piece.follows and last[-len(piece.follows) :] != piece.follows:
-            raise _inexact()
-        last = [*last, *piece.ids[-_SEAM_TOKENS:].tolist()][-_SEAM_TOKENS:]
-        yield piece.ids
+        while piece.start and not (held and piece.continues(held[-1])):
+            if not held or piece.end - held[-1].start > ROW_LIMIT:
+                raise _no_cut(piece.start)
+            [piece] = encode_shard(codec, Shard(path, (held.pop().start, piece.end)))
+        held.append(piece)
+        if len(held) > _PIECES_IN_SHARD:
+            yield held.popleft().ids
+    yield from (piece.ids for piece in held)
 
 
 def decode_stream(
@@ -100,22 +114,23 @@ def decode_stream(
         start = end
 
 
-def read_span(file: BinaryIO, start: int, end: int) -> str:
+def _read(file: BinaryIO, start: int, end: int) -> str:
     """The characters that lie wholly between two byte offsets of a valid UTF-8 file."""
     file.seek(start := max(0, start))
     return file.read(end - start).decode(errors="ignore")
 
 
-def _cut_near(codec: Codec, file: BinaryIO, near: int) -> int | None:
+def _cut_near(codec: Codec, file: BinaryIO, near: int, *, inside_words: bool) -> int | None:
     file.seek(near)
     near += next((i for i, byte in enumerate(file.read(4)) if byte & 0xC0 != 0x80), 0)
-    ahead = read_span(file, near, near + _MARGIN_BYTES)
-    word_ends = (match.start() for match in _WORD_END.finditer(ahead))
-    for at in chain(islice(word_ends, 8), range(min(8, len(ahead)))):
+    ahead = _read(file, near, near + _MARGIN_BYTES)
+    word_ends = [match.start() for match in islice(_WORD_END.finditer(ahead), 8)]
+    word_ends.sort(key=lambda at: ahead[at] != " ")  # To SentencePiece a newline is inside a word.
+    for at in chain(word_ends, range(min(8, len(ahead)) if inside_words else 0)):
         cut = near + len(ahead[:at].encode())
-        before = read_span(file, cut - _MARGIN_BYTES, cut)
-        after = read_span(file, cut, cut + _MARGIN_BYTES)
-        starts = [before[1:], before[2:], read_span(file, cut - 2 * _MARGIN_BYTES, cut)]
+        before = _read(file, cut - _MARGIN_BYTES, cut)
+        after = _read(file, cut, cut + _MARGIN_BYTES)
+        starts = [before[1:], before[2:], _read(file, cut - 2 * _MARGIN_BYTES, cut)]
         alone, followed, *others = codec.encode([before, before + after, *starts])
         seam = alone[-_SEAM_TOKENS:]
         settled = len(seam) == _SEAM_TOKENS and all(ids[-len(seam) :] == seam for ids in others)
@@ -124,9 +139,9 @@ def _cut_near(codec: Codec, file: BinaryIO, near: int) -> int | None:
     return None
 
 
-def _inexact() -> StepError:
-    return StepError(
-        f"this tokenizer's ids depend on text over {_MARGIN_BYTES} bytes away, so the document "
-        "cannot be encoded in pieces",
-        hint="give the text as rows, with data.format=lines or as JSON Lines",
+def _no_cut(start: int) -> InputError:
+    return InputError(
+        f"the text runs on for over {ROW_LIMIT:,} bytes, around byte {start:,}, with no place "
+        "where the tokenizer ends a token regardless of what surrounds it",
+        hint="break up the run, or use tokenizer=byte",
     )

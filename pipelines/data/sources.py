@@ -223,8 +223,9 @@ class HubDataset(Source):
         except InputError:
             raise
         except (ValueError, FileNotFoundError, RuntimeError) as error:
-            hint = "set data.config" if "config" in str(error).lower() else ""
-            raise InputError(f"cannot load {name}: {error}", hint=hint) from error
+            cause = str(error).partition("\nExample of usage")[0].replace("\n", " ")
+            hint = "set data.config" if "config" in cause.lower() else ""
+            raise InputError(f"cannot load {name}: {cause}", hint=hint) from error
 
 
 def _saved_to_disk(folder: Path) -> bool:

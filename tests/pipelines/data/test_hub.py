@@ -23,6 +23,7 @@ configs:
 - config_name: books
   data_files: [{split: train, path: b.jsonl}]
 dataset_info:
+- config_name: books
 - config_name: films
   features:
   - {name: sentence, dtype: string}

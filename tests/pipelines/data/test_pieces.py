@@ -77,11 +77,33 @@ def test_pieces_equal_the_whole(steps, pretrained, name):
     else:
         codec = Codec.open((pretrained(name) if "/" in name else steps.train(data, name)).path)
     whole = codec.pipeline.encode(TEXT, add_special_tokens=False).ids
-    for piece_bytes in (301, 1009):
+    for piece_bytes in (401, 1709):
         shards = pieces.plan_shards(codec, data.path / "train.txt", piece_bytes)
-        assert len(shards) > 1
-        ids = pieces.join(map(partial(pieces.encode_shard, codec), shards))
-        assert np.concatenate(list(ids)).tolist() == whole
+        assert sum(len(shard.cuts) - 1 for shard in shards) > 5
+        assert in_pieces(codec, shards) == whole
+
+
+def in_pieces(codec, shards):
+    encoded = map(partial(pieces.encode_shard, codec), shards)
+    return np.concatenate(list(pieces.join(codec, shards[0].path, encoded))).tolist()
+
+
+@pytest.mark.parametrize("kind", ["char", "bpe"])
+def test_text_without_spaces_is_cut_too(steps, kind):
+    text = "".join(random.Random(0).choices("ACGT中", k=12_000))
+    data = steps.read("a.txt", text)
+    codec = Codec.open(steps.train(data, kind).path)
+    shards = pieces.plan_shards(codec, data.path / "train.txt", 100)
+    assert len(shards) > 5
+    assert in_pieces(codec, shards) == codec.pipeline.encode(text).ids
+
+
+def test_a_bad_cut_is_mended(steps):
+    data = steps.read("a.txt", PROSE.encode("ascii", "ignore"))
+    codec, path = Codec.open(steps.train(data, "bpe").path), data.path / "train.txt"
+    anywhere = pieces.Shard(path, (*range(0, 20_000, 211), path.stat().st_size))
+    assert any(piece.follows is None for piece in pieces.encode_shard(codec, anywhere))
+    assert in_pieces(codec, [anywhere]) == codec.pipeline.encode(path.read_text()).ids
 
 
 def test_the_step_adds_special_tokens_once(steps, tmp_path):
