@@ -1,4 +1,4 @@
-"""Repetition, and a parameter on its own."""
+"""Repetition, and tensors on their own: parameters, positions and casts."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from plait.ops import ZEROS, Init, Size, Subgraph, Value, op, parameter
 from plait.ops import tensor as T
 from plait.ops.graph import Constraint, flatten
 from plait.ops.tracing import named, tracer
+from plait.ops.types import DType, axis
 
 MAX_REPEATS = 10_000
 
@@ -65,3 +66,31 @@ def free_parameter(
 ) -> Value:
     """A trainable tensor, which a constraint keeps positive or between 0 and 1."""
     return parameter("weight", shape, init, constraint)
+
+
+@op(
+    "tensor.cast",
+    formula="x as dtype",
+    refs=["torch.Tensor.to"],
+    example=["integers(5, 3), dtype='float32'", "3 * normal(4), dtype='int32'"],
+)
+def cast(x: Value, *, dtype: DType) -> Value:
+    """Changes the element type. Floats become integers by rounding towards zero."""
+    return x.to(dtype)
+
+
+@op(
+    "tensor.positions",
+    formula="0, 1, ..., x.shape[dim] - 1",
+    refs=["torch.arange"],
+    differentiable=False,
+)
+def positions(x: Value, *, dim: int = 1) -> Value:
+    """The indices of one axis of x."""
+    return T.arange(x.shape[axis(dim, x.ndim)])
+
+
+@op("tensor.stop_gradient", formula="x", refs=["torch.Tensor.detach"], differentiable=False)
+def stop_gradient(x: Value) -> Value:
+    """Passes values on, and no gradient back."""
+    return T.stop_gradient(x)

@@ -10,6 +10,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from plait.errors import InputError
 from plait.ops import Init, Value, op, parameter
 from plait.ops import tensor as T
+from plait.ops.catalogue.convolution import conv2d
 from plait.ops.sizes import PositiveSize
 
 
@@ -95,3 +96,24 @@ def prepend(x: Value, *, count: PositiveInt = 1, init: Init = Init(std=0.02)) ->
     batch, _, width = x.shape
     tokens = parameter("weight", (count, width), init)
     return T.concat([T.broadcast(tokens, (batch, count, width)), x], 1)
+
+
+@op(
+    "embedding.patches",
+    formula="a linear map of each square of patch_size pixels, row by row",
+    refs=["arXiv:2010.11929"],
+    example="normal(2, 3, 4, 2), patch_size=2, d_model=5",
+)
+def patches(
+    x: Value, *, patch_size: PositiveInt, d_model: PositiveSize, init: Init | None = None
+) -> Value:
+    """Turns images [B, C, H, W] into sequences [B, patches, d_model]."""
+    T.expect_axes(x, "x", "B, C, H, W")
+    batch, _, height, width = x.shape
+    if height % patch_size != 0 or width % patch_size != 0:
+        raise InputError(
+            f"patches of {patch_size} do not tile an image of {height} by {width}",
+            hint="choose a patch size that divides both sides",
+        )
+    y = conv2d(x, out_channels=d_model, kernel_size=patch_size, stride=patch_size, init=init)
+    return y.reshape(batch, d_model, y.shape[2] * y.shape[3]).swap()

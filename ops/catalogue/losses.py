@@ -1,24 +1,43 @@
-"""Losses."""
+"""Losses, and the gradients of two of them as ops of their own."""
 
 from __future__ import annotations
 
 from typing import Literal
 
+from pydantic import PositiveFloat
+
 from plait.errors import InputError
 from plait.ops import Value, op
 from plait.ops import tensor as T
-from plait.ops.catalogue.probability import Probability, log_softmax
+from plait.ops.catalogue.activation import log_sigmoid
+from plait.ops.catalogue.probability import Probability, log_softmax, softmax
 from plait.ops.sizes import show
-from plait.ops.types import is_float
+from plait.ops.types import broadcast_shapes, is_float
 
 Reduction = Literal["mean", "sum", "none"]
 IGNORED = -100
+_F = "torch.nn.functional"
+_FLOOR = 1e-12
 
 
 def _reduced(losses: Value, reduction: Reduction, count: Value | None = None) -> Value:
     if reduction == "mean":
         return losses.mean() if count is None else losses.sum() / count
     return losses.sum() if reduction == "sum" else losses
+
+
+def _is_soft(logits: Value, target: Value) -> bool:
+    T.expect_axes(logits, "logits", "..., C")
+    soft = is_float(target.dtype)
+    if target.shape != (logits.shape if soft else logits.shape[:-1]):
+        raise InputError(f"target {target.type} does not fit logits {show(logits.shape)}")
+    return soft
+
+
+def _class_ids(logits: Value, target: Value, ignore_index: int) -> tuple[Value, Value]:
+    """Which targets count, and ids that are safe to look up."""
+    counted = ~T.equal(target, ignore_index)
+    return counted, T.checked_index(T.where(counted, target, 0), logits.shape[-1], "target")
 
 
 @op(
@@ -41,18 +60,138 @@ def cross_entropy(
     label_smoothing: Probability = 0.0,
 ) -> Value:
     """Negative log-likelihood of class ids or probabilities, with classes on the last axis."""
-    soft = is_float(target.dtype)
-    if target.shape != (logits.shape if soft else logits.shape[:-1]):
-        raise InputError(f"target {target.type} does not fit logits {show(logits.shape)}")
+    soft = _is_soft(logits, target)
     log_p = log_softmax(logits)
     if soft:
         losses = -(target * T.where((target > 0) | T.is_finite(log_p), log_p, 0)).sum(-1)
     else:
-        counted = ~T.equal(target, ignore_index)
-        ids = T.checked_index(T.where(counted, target, 0), logits.shape[-1], "target")
+        counted, ids = _class_ids(logits, target, ignore_index)
         losses = -T.take_along(log_p, ids[..., None])[..., 0]
     if label_smoothing:
         losses = (1 - label_smoothing) * losses - label_smoothing * log_p.mean(-1)
     if soft:
         return _reduced(losses, reduction)
     return _reduced(T.where(counted, losses, 0), reduction, counted.sum())
+
+
+def _against(pred: Value, target: Value) -> Value:
+    """The target in the prediction's shape. [B] against [B, 1] would silently compare all pairs."""
+    if broadcast_shapes(pred.shape, target.shape) != pred.shape:
+        raise InputError(f"target {show(target.shape)} does not fit pred {show(pred.shape)}")
+    return T.broadcast(T.to_float(target), pred.shape)
+
+
+@op("train.loss.mse", formula="(pred - target)^2", refs=[f"{_F}.mse_loss"], numerics="full")
+def mse(pred: Value, target: Value, *, reduction: Reduction = "mean") -> Value:
+    """Squared error."""
+    return _reduced((pred - _against(pred, target)) ** 2, reduction)
+
+
+@op("train.loss.mae", formula="abs(pred - target)", refs=[f"{_F}.l1_loss"], numerics="full")
+def mae(pred: Value, target: Value, *, reduction: Reduction = "mean") -> Value:
+    """Absolute error."""
+    return _reduced(abs(pred - _against(pred, target)), reduction)
+
+
+@op(
+    "train.loss.huber",
+    formula="e^2 / 2 if e <= delta, else delta * (e - delta / 2), for e = abs(pred - target)",
+    refs=[f"{_F}.huber_loss"],
+    numerics="full",
+)
+def huber(
+    pred: Value, target: Value, *, reduction: Reduction = "mean", delta: PositiveFloat = 1.0
+) -> Value:
+    """Squared error near the target, and absolute error far from it."""
+    error = abs(pred - _against(pred, target))
+    near = T.clamp(error, high=delta)
+    return _reduced(near * (error - near / 2), reduction)
+
+
+def _floored_log(p: Value) -> Value:
+    """As PyTorch's binary cross-entropy has it: never below -100."""
+    return T.where(p <= 0, -100, T.clamp(T.log(T.where(p <= 0, 1, p)), -100))
+
+
+@op(
+    "train.loss.binary_cross_entropy",
+    formula="-target * log(pred) - (1 - target) * log(1 - pred)",
+    refs=[f"{_F}.binary_cross_entropy"],
+    example=[
+        "uniform(0.1, 0.9, 3, 4), uniform(0.1, 0.9, 3, 4)",
+        "normal(3, 4), integers(2, 3, 4), from_logits=True",
+    ],
+    numerics="full",
+)
+def binary_cross_entropy(
+    pred: Value, target: Value, *, reduction: Reduction = "mean", from_logits: bool = False
+) -> Value:
+    """Negative log-likelihood of yes-or-no targets, from probabilities or from logits."""
+    target = _against(pred, target)
+    T.check((target >= 0) & (target <= 1), "target must lie between 0 and 1")
+    if from_logits:
+        yes, no = log_sigmoid(pred), log_sigmoid(-pred)
+    else:
+        T.check((pred >= 0) & (pred <= 1), "pred must lie between 0 and 1; or set from_logits")
+        yes, no = _floored_log(pred), _floored_log(1 - pred)
+    return _reduced(-target * yes - (1 - target) * no, reduction)
+
+
+@op(
+    "train.loss.kl_divergence",
+    formula="sum target * (log(target) - log(pred))",
+    refs=["scipy.special.rel_entr"],
+    example=[
+        "probabilities(3, 4), probabilities(3, 4)",
+        "np.log(probabilities(2, 3, 4)), probabilities(4), log_input=True, reduction='none'",
+    ],
+    numerics="full",
+)
+def kl_divergence(
+    pred: Value, target: Value, *, reduction: Reduction = "mean", log_input: bool = False
+) -> Value:
+    """KL(target || pred) over the last axis. With `log_input`, pred holds log-probabilities."""
+    T.expect_axes(pred, "pred", "..., C")
+    target = _against(pred, target)
+    T.check(target >= 0, "target must hold probabilities")
+    if not log_input:
+        T.check(pred >= 0, "pred must hold probabilities; or set log_input")
+    log_pred = pred if log_input else T.log(T.clamp(pred, _FLOOR))
+    gap = T.where(target > 0, T.log(T.clamp(target, _FLOOR)) - log_pred, 0)
+    return _reduced((target * gap).sum(-1), reduction)
+
+
+@op("train.grad.mse", formula="2 * (pred - target) / n", refs=[f"{_F}.mse_loss"], numerics="full")
+def mse_gradient(pred: Value, target: Value, *, reduction: Reduction = "mean") -> Value:
+    """The gradient of `train.loss.mse` for pred. For a mean n counts the elements; else it is 1."""
+    gradient = 2 * (pred - _against(pred, target))
+    return gradient / pred.type.size if reduction == "mean" else gradient
+
+
+@op(
+    "train.grad.cross_entropy",
+    formula="(softmax(logits) - target) / n",
+    refs=[f"{_F}.cross_entropy"],
+    example=[
+        "normal(3, 5), np.array([0, -100, 4]), label_smoothing=0.1",
+        "normal(3, 5), probabilities(3, 5), reduction='sum'",
+    ],
+    numerics="full",
+)
+def cross_entropy_gradient(
+    logits: Value,
+    target: Value,
+    *,
+    reduction: Reduction = "mean",
+    ignore_index: int = IGNORED,
+    label_smoothing: Probability = 0.0,
+) -> Value:
+    """The gradient of `train.loss.cross_entropy` for the logits. Ignored rows get 0."""
+    counted = T.full(logits.shape[:-1], True)
+    if not _is_soft(logits, target):
+        counted, ids = _class_ids(logits, target, ignore_index)
+        target = T.one_hot(ids, logits.shape[-1]).to(T.to_float(logits).dtype)
+    even = 1 / T.constant(logits.shape[-1], target.dtype)
+    target = (1 - label_smoothing) * target + label_smoothing * even
+    gradient = T.where(counted[..., None], softmax(logits) * target.sum(-1, True) - target, 0)
+    return gradient / T.maximum(counted.sum(), 1) if reduction == "mean" else gradient
