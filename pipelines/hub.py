@@ -8,13 +8,14 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from plait.errors import InputError, PlaitError, suggest
 from plait.pipelines.artifacts import digest_file, digest_json
+from plait.pipelines.files import write_text
 
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -36,6 +37,7 @@ class Repository:
     files: tuple[str, ...]
     """The names at a folder's top level, or all the paths in a hub repository."""
     kind: str = "model"
+    revision: str = "main"
 
     def fetch(self, file: str) -> Path:
         """The file on this machine, downloaded into the hub's cache if need be."""
@@ -47,7 +49,13 @@ class Repository:
         from huggingface_hub import hf_hub_download
 
         with hub_errors(self.name, self.kind):
-            return Path(hf_hub_download(self.name, file, repo_type=self.kind, revision=self.commit))
+            path = Path(hf_hub_download(self.name, file, repo_type=self.kind, revision=self.commit))
+        # Asked for a commit, the client does not note the branch, which offline use looks up.
+        reference = _cache_folder(self.name, self.kind) / "refs" / self.revision
+        if self.revision != self.commit and not reference.exists():
+            with suppress(OSError):  # A shared cache may be read-only.
+                write_text(reference, self.commit)
+        return path
 
     def identity(self, files: Iterable[str]) -> str:
         """Changes whenever the contents of those of `files` that exist do."""
@@ -92,14 +100,18 @@ def _pin(name: str, revision: str, kind: str) -> Repository:
         return _from_cache(name, revision, kind)
     with hub_errors(name, kind):
         info = HfApi().repo_info(name, revision=revision, repo_type=kind, timeout=_TIMEOUT_SECONDS)
-    files = tuple(sorted(sibling.rfilename for sibling in info.siblings or ()))
-    return Repository(name, str(info.sha), files, kind)
+    files = tuple(sorted(sibling.rfilename for sibling in getattr(info, "siblings", None) or ()))
+    return Repository(name, str(info.sha), files, kind, revision)
+
+
+def _cache_folder(name: str, kind: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, "--".join([f"{kind}s", *name.split("/")]))
 
 
 def _from_cache(name: str, revision: str, kind: str) -> Repository:
-    from huggingface_hub import constants
-
-    root = Path(constants.HF_HUB_CACHE, "--".join([f"{kind}s", *name.split("/")]))
+    root = _cache_folder(name, kind)
     reference = root / "refs" / revision
     commit = reference.read_text().strip() if reference.is_file() else revision
     snapshot = root / "snapshots" / commit
@@ -110,7 +122,7 @@ def _from_cache(name: str, revision: str, kind: str) -> Repository:
             hint=f"set revision to one that it has: {', '.join(held)}" if held else "unset it",
         )
     files = (p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file())
-    return Repository(name, commit, tuple(sorted(files)), kind)
+    return Repository(name, commit, tuple(sorted(files)), kind, revision)
 
 
 @contextmanager

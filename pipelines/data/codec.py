@@ -94,7 +94,7 @@ class Codec:
         """The UTF-8 size of the text that `ids` stand for, even if they end inside a character."""
         if isinstance(self.pipeline.decoder, tokenizers.decoders.ByteLevel):
             plain = (i for i in ids if i not in self._special_ids)
-            return sum(len(self.pipeline.id_to_token(i)) for i in plain)
+            return sum(len(self.pipeline.id_to_token(i) or "") for i in plain)
         return len(self.decode(ids).encode())
 
     @cached_property

@@ -48,7 +48,7 @@ class Decode(Step):
         tokenizer: Artifact[ArtifactType],
         data: Artifact[Dataset] | None = None,
     ) -> Dataset:
-        decoded = self.check(context, tokenizer.type, data and data.type)
+        decoded = self.check(context, tokenizer.type, data.type if data else None)
         decode = partial(
             Codec.open(tokenizer.path).decode, skip_special_tokens=self.skip_special_tokens
         )
@@ -69,7 +69,7 @@ class Decode(Step):
 
     def _id_rows(self, data: Artifact[Dataset] | None, split: str) -> Iterator[Sequence[int]]:
         if data is None:
-            flat = [index for index in self.ids or () if isinstance(index, int)]
+            flat = tuple(index for index in self.ids or () if isinstance(index, int))
             yield from [row for row in self.ids or () if isinstance(row, tuple)] or [flat]
             return
         for row in storage.read_rows(storage.rows_file(data.path, split)):

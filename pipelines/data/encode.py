@@ -98,7 +98,7 @@ class Encode(Step, Framing):
         tokenizer: Artifact[ArtifactType],
         data: Artifact[Dataset] | None = None,
     ) -> Dataset:
-        encoded = self.check(context, tokenizer.type, data and data.type)
+        encoded = self.check(context, tokenizer.type, data.type if data else None)
         codec = Codec.open(tokenizer.path)
         if data is not None:
             return self._encode(context, codec, data, encoded)

@@ -208,6 +208,7 @@ class HubDataset(Source):
         hub.silence_telemetry()
         import datasets
 
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # In case it was imported earlier.
         datasets.disable_progress_bars()
         name, commit = self.name, self._repository.commit
         try:

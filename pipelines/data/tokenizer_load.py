@@ -151,16 +151,17 @@ def _byte_level(
     pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=spaced)
     pipeline.decoder = decoders.ByteLevel()
     if framed:
-        ends = _ends(pipeline, {**_ROBERTA, **config})
-        pipeline.post_processor = processors.RobertaProcessing(*ends, add_prefix_space=spaced)
+        sep, cls = _ends(pipeline, {**_ROBERTA, **config})
+        pipeline.post_processor = processors.RobertaProcessing(sep, cls, add_prefix_space=spaced)
     return pipeline, _ROBERTA if framed else _GPT2
 
 
 def _ends(pipeline: tokenizers.Tokenizer, names: Mapping[str, Any]) -> list[tuple[str, int]]:
-    ends = [(names[key], pipeline.token_to_id(names[key])) for key in ("sep_token", "cls_token")]
-    for token, index in ends:
-        if index is None:
+    ends = []
+    for token in (names["sep_token"], names["cls_token"]):
+        if (index := pipeline.token_to_id(token)) is None:
             raise ValueError(f"it has no {token}")
+        ends.append((token, index))
     return ends
 
 

@@ -106,6 +106,7 @@ class MockHub(BaseHTTPRequestHandler):
 SCRIPT = """
 import json, pathlib, sys
 from plait.errors import InputError
+from plait.pipelines import hub
 from plait.pipelines.data.load import LoadData
 from tests.pipelines.data.steps import Steps, rows
 steps, films = Steps(pathlib.Path(sys.argv[1])), json.loads(sys.argv[2])
@@ -118,6 +119,11 @@ try:
     steps.load("theirs/reviews")
 except InputError as error:
     found["missing"] = str(error)
+hub.resolve("ours/reviews", kind="dataset").fetch("a.jsonl")
+import huggingface_hub
+huggingface_hub.constants.HF_HUB_OFFLINE = True
+hub._pin.cache_clear()
+found["offline"] = hub.resolve("ours/reviews", kind="dataset").fetch("a.jsonl").read_text()
 print(json.dumps(found))
 """
 
@@ -144,5 +150,6 @@ def test_a_hub_data_set_is_read_at_one_commit_and_nobody_else_is_called(tmp_path
     assert found["whole"] == [{"text": "good", "label": "glad"}, {"text": "bad", "label": "sad"}]
     assert found["limited"] == found["whole"][:1]
     assert "neither a local path nor a dataset" in found["missing"]
+    assert found["offline"] == FILES["a.jsonl"]
     assert all(COMMIT in url for url in server.seen if "/resolve/" in url)
     assert [url for url in server.seen if "127.0.0.1" not in url] == []

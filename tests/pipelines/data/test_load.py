@@ -9,8 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 from omegaconf import OmegaConf
 
-from plait.errors import InputError
-from plait.pipelines.context import Setting
+from plait.errors import InputError, StepError
+from plait.pipelines.context import Context, Setting
+from plait.pipelines.data import sources
 from plait.pipelines.data.batches import open_split
 from plait.pipelines.data.built_in import BUILT_IN
 from plait.pipelines.data.load import LoadData
@@ -220,3 +221,15 @@ def test_a_built_in_source_may_hold_arrays(steps, monkeypatch):
     batch = open_split(data, "train").batch([0, 1])
     np.testing.assert_array_equal(batch["image"], images, strict=True)
     assert [data.type.labels[index] for index in batch["label"]] == ["9", "8"]
+
+
+def test_a_source_that_changes_while_it_is_read_is_not_stored(steps, monkeypatch):
+    path, original = steps.file("a.txt", "before"), sources.read_text
+
+    def read_then_edit(*args):
+        yield from original(*args)
+        steps.file("a.txt", "edited")
+
+    monkeypatch.setattr(sources, "read_text", read_then_edit)
+    with pytest.raises(StepError, match="changed while it was being read"):
+        LoadData(path=path).run(Context(output=steps.folder))

@@ -102,7 +102,10 @@ def test_bpe_samples_evenly_and_says_so(steps):
 
 @pytest.mark.parametrize(
     ("name", "hidden"),
-    [(GPT2, None), (GPT2, "tokenizer.json"), (SMOL, None), (SMOL, "tokenizer.json"), (BERT, None)],
+    [
+        *((name, None) for name in (GPT2, SMOL, BERT)),
+        *((name, "tokenizer.json") for name in (GPT2, SMOL, "FacebookAI/roberta-base")),
+    ],
 )
 def test_hub_tokenizers_agree_with_transformers(steps, pretrained, tmp_path, name, hidden):
     from transformers import AutoTokenizer
