@@ -67,6 +67,10 @@ class ModelSpec(Config):
             return data
         known = {key: value for key, value in data.items() if key in cls.model_fields}
         others = {key: value for key, value in data.items() if key not in known}
+        for key in ("inputs", "graph", "outputs", "definitions"):
+            # Merging cannot delete, so a null takes out what a parent template had.
+            if isinstance(known.get(key), dict):
+                known[key] = {name: part for name, part in known[key].items() if part is not None}
         return {**known, "settings": {**known.get("settings", {}), **others}}
 
 

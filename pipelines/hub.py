@@ -5,6 +5,7 @@ A local source never touches the network, nor imports the hub's client.
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from plait.errors import InputError, PlaitError, suggest
 from plait.pipelines.artifacts import digest_file, digest_json
@@ -56,6 +58,19 @@ class Repository:
             with suppress(OSError):  # A shared cache may be read-only.
                 write_text(reference, self.commit)
         return path
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        """The object in a JSON file, or an empty one if there is no such file."""
+        if file not in self.files:
+            return {}
+        path = self.fetch(file)
+        try:
+            contents = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise InputError(f"not valid JSON: {error}", place=str(path)) from error
+        if not isinstance(contents, dict):
+            raise InputError("expected a JSON object", place=str(path))
+        return contents
 
     def identity(self, files: Iterable[str]) -> str:
         """Changes whenever the contents of those of `files` that exist do."""

@@ -7,13 +7,15 @@ context: 64
 vocab: null  # The tokenizer's size.
 bias: false
 dropout: 0.0
+attention_dropout: $dropout
+embedding_dropout: $dropout
 eps: 1e-5
 std: 0.02
 residual_std: $std / sqrt(2 * $layers)
 tied: true
 
 # Slots: model.attention.op=my.attention swaps one part.
-attention: {op: attention.sdpa, config: {causal: true, dropout: $dropout or null}}
+attention: {op: attention.sdpa, config: {causal: true, dropout: $attention_dropout or null}}
 activation: {op: activation.gelu, config: {}}
 norm: {op: math.layernorm, config: {eps: $eps, bias: $bias}}
 
@@ -50,7 +52,7 @@ definitions:
 graph:
   embed: {op: embedding.token, in: tokens, config: {vocab_size: $vocab, d_model: $width, init_std: $std}}
   positions: {op: positional.learned, in: embed, config: {context: $context, init: {std: $std}}}
-  drop: {op: math.dropout, in: positions, config: {p: $dropout}}
+  drop: {op: math.dropout, in: positions, config: {p: $embedding_dropout}}
   layers: {op: control.repeat, in: drop, config: {count: $layers, body: block}}
   norm: {slot: norm, in: layers}
   head: {op: projection.linear, in: norm, config: {out_features: $vocab, bias: false, init: {std: $std}}}

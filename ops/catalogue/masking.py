@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from plait.errors import InputError
 from plait.ops import Size, Value, op
@@ -79,3 +80,24 @@ def padding(mask: Value) -> Value:
     """Turns a mask of real tokens [B, S] into the attention mask [B, 1, 1, S]."""
     T.expect_axes(mask, "mask", "B, S")
     return mask.to("bool")[:, None, None, :]
+
+
+class Aligned(NamedTuple):
+    ids: Value
+    mask: Value
+
+
+@op(
+    "masking.left_align",
+    formula="each row's ids where the mask is true, in order, and then the others",
+    refs=["numpy.argsort"],
+    example="integers(9, 2, 3), np.array([[0, 1, 1], [1, 0, 0]]) > 0",
+    differentiable=False,
+)
+def left_align(ids: Value, mask: Value) -> Aligned:
+    """Moves the padding of ids [B, L] to the right, so that real tokens start at position 0."""
+    T.expect_axes(ids, "ids", "B, L")
+    T.expect_shape(mask, "mask", ids.shape)
+    real = mask.to("bool")
+    order = T.argsort((~real).to("int64"))
+    return Aligned(T.take_along(ids, order), T.take_along(real, order))

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from pydantic import NonNegativeFloat
+
 from plait.ops import Value, op
 from plait.ops import tensor as T
 from plait.ops.catalogue.losses import IGNORED, cross_entropy
@@ -41,6 +43,18 @@ def mean(values: Value, mask: Value | None = None) -> Tally:
     within_row = range(1, values.ndim)
     counted = T.broadcast(T.constant(True) if mask is None else mask.to("bool"), values.shape)
     return Tally(T.where(counted, values, 0).sum(within_row), counted.sum(within_row))
+
+
+@op(
+    "objective.penalty",
+    formula="in training, (total + weight * value * count, count)",
+    refs=["arXiv:2101.03961"],
+    example="normal(3), integers(5, 3), normal(3), weight=0.1",
+    numerics="full",
+)
+def penalty(total: Value, count: Value, value: Value, *, weight: NonNegativeFloat = 1.0) -> Tally:
+    """Adds `weight * value` to a mean loss in training. Evaluation reports the loss alone."""
+    return Tally(total + weight * value * count if training() else total, count)
 
 
 def _scores(logits: Value, targets: Value, label_smoothing: float) -> Scores:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -70,9 +69,11 @@ def has_tokenizer(repository: hub.Repository) -> bool:
 
 def load_codec(repository: hub.Repository, file: str = "tokenizer.json") -> Codec:
     """The tokenizer of a repository, with all its settings gathered into one config."""
-    model = _json(repository, "config.json")
-    config = _json(repository, "special_tokens_map.json")
-    config |= {k: v for k, v in _json(repository, "tokenizer_config.json").items() if v is not None}
+    model = repository.read_json("config.json")
+    config = repository.read_json("special_tokens_map.json")
+    config |= {
+        k: v for k, v in repository.read_json("tokenizer_config.json").items() if v is not None
+    }
     for name in SPECIAL_TOKENS:
         if isinstance(config.get(name), dict):
             config[name] = config[name].get("content")
@@ -168,7 +169,7 @@ def _ends(pipeline: tokenizers.Tokenizer, names: Mapping[str, Any]) -> list[tupl
 def _add_tokens(
     pipeline: tokenizers.Tokenizer, repository: hub.Repository, config: Mapping[str, Any]
 ) -> None:
-    added = {i: {"content": t} for t, i in _json(repository, "added_tokens.json").items()}
+    added = {i: {"content": t} for t, i in repository.read_json("added_tokens.json").items()}
     added |= {int(i): token for i, token in config.get("added_tokens_decoder", {}).items()}
     for index, token in sorted(added.items()):
         pipeline.add_tokens([tokenizers.AddedToken(**token)])
@@ -177,16 +178,3 @@ def _add_tokens(
                 f"the added token {token['content']!r} of {repository.name} cannot have the id "
                 f"{index}, since the ids before it are not all defined"
             )
-
-
-def _json(repository: hub.Repository, file: str) -> dict[str, Any]:
-    if file not in repository.files:
-        return {}
-    path = repository.fetch(file)
-    try:
-        contents = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"not valid JSON: {error}", place=str(path)) from error
-    if not isinstance(contents, dict):
-        raise InputError("expected a JSON object", place=str(path))
-    return contents

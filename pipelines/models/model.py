@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from pydantic import Field
 
@@ -11,12 +12,23 @@ from plait.ops.expressions import resolve
 from plait.ops.graph import Graph
 from plait.ops.passes import fingerprint
 from plait.ops.registry import user_ops
+from plait.ops.schema import Config
 from plait.ops.sizes import Size, symbol
 from plait.ops.spec import ModelSpec
 from plait.ops.tracing import Rewrite
 from plait.ops.types import Precision
 from plait.pipelines.artifacts import ArtifactType
 from plait.pipelines.data.types import Tokenizer
+
+
+class Lineage(Config):
+    """Where an imported model came from."""
+
+    family: str
+    stops: tuple[int, ...] = ()
+    """The ids that end a generated text, besides the tokenizer's end token."""
+    source: str | None = None
+    commit: str | None = None
 
 
 class Model(ArtifactType):
@@ -27,6 +39,7 @@ class Model(ArtifactType):
     """Sizes that come from data, such as `vocab` and `classes`. None until a run tells them."""
     tokenizer: Tokenizer | None = None
     labels: tuple[str, ...] | None = None
+    lineage: Lineage | None = None
     updates: int = 0
     """How many updates the training that made these weights had done."""
     continues: bool = False
@@ -41,14 +54,21 @@ class Model(ArtifactType):
         rewrites: Sequence[Rewrite] = (),
     ) -> Graph:
         """`sizes` may fix input axes such as `batch`. What is not known stays symbolic."""
-        known = {name: symbol(name) if n is None else n for name, n in self.sizes.items()}
         return build_graph(
             self.spec,
-            {**known, **(sizes or {})},
+            {**self._sizes(), **(sizes or {})},
             training=training,
             precision=precision,
             rewrites=rewrites,
         )
+
+    def settings(self) -> dict[str, Any]:
+        """What `$name` means in its YAML."""
+        own = self.spec.settings
+        return {**own, **{name: n for name, n in self._sizes().items() if own.get(name) is None}}
+
+    def _sizes(self) -> dict[str, Size]:
+        return {name: symbol(name) if n is None else n for name, n in self.sizes.items()}
 
     @property
     def context(self) -> int | None:

@@ -1,0 +1,184 @@
+"""From a config.json to a model's type, and back. Neither needs the weights or a framework."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from plait.errors import InputError, located
+from plait.ops.expressions import resolve
+from plait.ops.schema import validate
+from plait.ops.spec import ModelSpec, merged
+from plait.pipelines.hub import Repository
+from plait.pipelines.models.huggingface.families import FAMILIES, Family
+from plait.pipelines.models.model import Lineage, Model
+from plait.pipelines.models.templates import template, with_classifier
+
+CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
+_CLASSIFIES = "ForSequenceClassification"
+_MAX_LABELS = 1_000_000
+
+_TANH_GELU = {"op": "activation.gelu", "config": {"approximate": "tanh"}}
+_ACTIVATIONS = {
+    "gelu": {"op": "activation.gelu", "config": {}},
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), _TANH_GELU),
+    **{name: {"op": "activation.swish", "config": {}} for name in ("silu", "swish")},
+    **{name: {"op": f"activation.{name}", "config": {}} for name in ("relu", "tanh", "quick_gelu")},
+}
+_LLAMA3_SCALING = {
+    "factor": "factor",
+    "low": "low_freq_factor",
+    "high": "high_freq_factor",
+    "context": "original_max_position_embeddings",
+}
+_IN_NO_FAMILY = {
+    "quantization_config": None,
+    "auto_map": None,
+    "pruned_heads": None,
+    "add_cross_attention": False,
+}
+
+
+def read_model(repository: Repository, *, classifier: bool = False) -> Model:
+    """The model that a folder's or hub repository's config.json describes."""
+    if CONFIG_FILE not in repository.files:
+        adapter = "adapter_config.json" in repository.files
+        raise InputError(
+            f"{repository.name} is not a model: it has no {CONFIG_FILE}",
+            hint="it holds a PEFT adapter: merge that into its base model first" if adapter else "",
+        )
+    with located(f"{repository.name}/{CONFIG_FILE}"):
+        return model_from_config(repository.read_json(CONFIG_FILE), classifier=classifier)
+
+
+def model_from_config(config: Mapping[str, Any], *, classifier: bool = False) -> Model:
+    """With `classifier`, it has that head even if the config names another, for any classes."""
+    family = _family(config)
+    config = _with_flat_rope(config)
+    for name, implemented in {**_IN_NO_FAMILY, **family.only}.items():
+        given = config.get(name)
+        if any(x not in (None, {}, implemented) for x in _as_list(given)):
+            raise _not_implemented(name, given, f"only {json.dumps(implemented)} is")
+    labels = _labels(config)
+    classifier = classifier or labels is not None
+
+    settings = dict(family.constants)
+    for setting, key in family.settings.items():
+        if (value := config.get(key.name, key.default)) is not None:
+            settings[setting] = _to_setting(setting, key.name, value)
+    for setting, value in settings.items():  # So that `model.dropout` reaches all that equal it.
+        if setting.endswith("_dropout") and value == settings.get("dropout"):
+            settings[setting] = "$dropout"
+    if "pooler" in family.classifier:
+        settings["pooler"] = classifier
+
+    spec = validate(ModelSpec, merged(template(family.template), settings))
+    return Model(
+        spec=with_classifier(spec) if classifier else spec,
+        sizes={"classes": len(labels) if labels else None} if classifier else {},
+        labels=labels,
+        lineage=Lineage(family=family.model_type, stops=stop_ids(config)),
+    )
+
+
+def stop_ids(config: Mapping[str, Any]) -> tuple[int, ...]:
+    return tuple(i for i in _as_list(config.get("eos_token_id")) if isinstance(i, int))
+
+
+def config_of(model: Model, family: Family) -> dict[str, Any]:
+    """The nearest that `family` has to the model. Only its graph can tell if they are the same."""
+    ending = _CLASSIFIES if model.labels else family.language_model or "Model"
+    config: dict[str, Any] = {
+        "architectures": [family.title + ending],
+        "model_type": family.model_type,
+        "dtype": "float32",
+    }
+    settings = model.settings()
+    for setting, key in family.settings.items():
+        if setting in settings:
+            config[key.name] = _to_field(setting, resolve(settings[setting], settings))
+    if model.labels:
+        config["id2label"] = {str(index): label for index, label in enumerate(model.labels)}
+        config["label2id"] = {label: index for index, label in enumerate(model.labels)}
+    return config
+
+
+def _family(config: Mapping[str, Any]) -> Family:
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise InputError(
+            f"the model family {kind!r} is not supported" if kind else "has no model_type",
+            hint=f"these are: {', '.join(FAMILIES)}",
+        )
+    return FAMILIES[kind]
+
+
+def _labels(config: Mapping[str, Any]) -> tuple[str, ...] | None:
+    if not any(str(name).endswith(_CLASSIFIES) for name in _as_list(config.get("architectures"))):
+        return None
+    if config.get("problem_type") not in (None, "single_label_classification"):
+        raise _not_implemented("problem_type", config["problem_type"], "a row has one class")
+    named = config.get("id2label")
+    count = len(named) if isinstance(named, dict) else config.get("num_labels", 2)
+    if not (isinstance(count, int) and 2 <= count <= _MAX_LABELS):
+        raise _not_implemented("num_labels", count, f"a classifier has 2 to {_MAX_LABELS:,}")
+    if not isinstance(named, dict):
+        return tuple(f"LABEL_{index}" for index in range(count))
+    labels = tuple(str(named[str(index)]) for index in range(count) if str(index) in named)
+    if len(set(labels)) != count:
+        raise InputError("id2label must give each number from 0 a name of its own")
+    return labels
+
+
+def _with_flat_rope(config: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 5 gathers under `rope_parameters` what was once at the top level."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(rope, dict):
+        raise _not_implemented("rope_scaling", rope, "it should be an object")
+    lifted = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    scaling = {key: value for key, value in rope.items() if key not in lifted}
+    return {**config, **lifted, "rope_scaling": scaling or None}
+
+
+def _to_setting(setting: str, name: str, value: Any) -> Any:
+    if setting == "activation":
+        if not isinstance(value, str) or value not in _ACTIVATIONS:
+            raise _not_implemented(name, value, f"these are: {', '.join(_ACTIVATIONS)}")
+        return _ACTIVATIONS[value]
+    if setting == "rope_scaling":
+        return _scaling(value)
+    if not isinstance(value, int | float):
+        raise InputError(f"{name} should be a number or a boolean, got {json.dumps(value)[:80]}")
+    return value
+
+
+def _scaling(given: Mapping[str, Any]) -> dict[str, Any] | None:
+    kind = given.get("rope_type", given.get("type", "default"))
+    if kind not in ("default", "linear", "llama3"):
+        raise _not_implemented("rope_scaling", kind, "these are: default, linear, llama3")
+    keys = {"default": {}, "linear": {"factor": "factor"}, "llama3": _LLAMA3_SCALING}[kind]
+    for theirs in keys.values():
+        if not isinstance(given.get(theirs), int | float):
+            raise InputError(f"rope_scaling needs a number for {theirs}")
+    return {ours: given[theirs] for ours, theirs in keys.items()} or None
+
+
+def _to_field(setting: str, value: Any) -> Any:
+    if setting == "activation":
+        return next((name for name, slot in _ACTIVATIONS.items() if slot == value), "gelu")
+    if setting != "rope_scaling" or not value:
+        return value
+    if not value.get("context"):
+        return {"rope_type": "linear", "factor": float(value["factor"])}
+    whole = {"low": 1, "high": 4, **value}
+    factors = {theirs: float(whole[ours]) for ours, theirs in _LLAMA3_SCALING.items()}
+    return {"rope_type": "llama3", **factors, _LLAMA3_SCALING["context"]: value["context"]}
+
+
+def _as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _not_implemented(name: str, value: object, hint: str) -> InputError:
+    return InputError(f"{name}={json.dumps(value)[:80]} is not implemented", hint=hint)
