@@ -10,6 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from plait.ops.graph import Block, Call, Graph, Node, nodes
+from plait.ops.sizes import symbols
 from plait.ops.value import Value
 
 Fuse: TypeAlias = Callable[[Call], Node | None]
@@ -37,9 +38,16 @@ def select(graph: Graph, outputs: Iterable[str]) -> Graph:
     kept = {name: graph.outputs[name] for name in outputs}
     live = _drop_dead(list(nodes(graph.body)), [*kept.values(), *graph.updates.values()])
     needed = {*kept.values(), *(value for node in live for value in node.inputs)}
+    sized = {name for node in live for name in _sizes_read(node)}
+    unbound = {name for value in graph.inputs.values() for name in symbols(*value.shape)}
+    # An input is also needed if nothing else tells a size, as when noise is shaped like it.
+    for value in sorted(graph.inputs.values(), key=lambda value: value not in needed):
+        if value in needed or symbols(*value.shape) & unbound & sized:
+            needed.add(value)
+            unbound -= symbols(*value.shape)
     absent = set(graph.inputs.values()) - needed
     for node in nodes(graph.body):
-        if absent.intersection(node.inputs):
+        if absent.intersection(node.inputs) or (unbound and unbound & _sizes_read(node)):
             absent.update(node.outputs)
     return replace(
         graph,
@@ -47,6 +55,16 @@ def select(graph: Graph, outputs: Iterable[str]) -> Graph:
         outputs=kept,
         checks=tuple(check for check in graph.checks if check.holds not in absent),
     )
+
+
+def _sizes_read(node: Node) -> set[str]:
+    names: set[str] = set()
+    for attribute in node.attributes.values():
+        if isinstance(attribute, Block):
+            names.update(*map(_sizes_read, nodes(attribute.body)))
+        else:
+            names |= symbols(*attribute) if isinstance(attribute, tuple) else symbols(attribute)
+    return names
 
 
 def fingerprint(graph: Graph) -> str:

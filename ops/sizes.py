@@ -126,6 +126,14 @@ def evaluate(size: Size, bound: Mapping[str, int]) -> int:
     return sum(c * math.prod([_factor(f, bound) for f in factors]) for factors, c in size.terms)
 
 
+def symbols(*sizes: object) -> set[str]:
+    """The names that the symbolic ones among `sizes` depend on."""
+    terms = [term for size in sizes if isinstance(size, Symbolic) for term in size.terms]
+    factors = [factor for factors, _ in terms for factor in factors]
+    nested = [side for f in factors if isinstance(f, _Opaque) for side in (f.left, f.right)]
+    return {f for f in factors if isinstance(f, str)} | (symbols(*nested) if nested else set())
+
+
 def show(shape: Iterable[Size]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 

@@ -12,7 +12,12 @@ from plait.ops.schema import Config
 from plait.pipelines.artifacts import Artifact, ArtifactType, Files
 
 # Importing these registers the built-in steps. They import heavy libraries only as they run.
-_BUILT_IN = ("plait.pipelines.data", "plait.pipelines.models", "plait.pipelines.training")
+_BUILT_IN = (
+    "plait.pipelines.data",
+    "plait.pipelines.models",
+    "plait.pipelines.training",
+    "plait.pipelines.graph_run",
+)
 _STEPS: dict[str, type[Step]] = {}
 
 

@@ -34,7 +34,7 @@ def check_feed(model: Model, graph: Graph, data: Dataset, *splits: str) -> None:
         column = data.columns[key]
         shape = ("batch", *("ragged" if n is None else n for n in column.shape))
         fits = len(shape) == value.ndim and all(
-            wanted == found or not isinstance(wanted, int)
+            found in (wanted, 0) or not isinstance(wanted, int)  # 0 is not known until a run.
             for wanted, found in zip(value.shape, shape, strict=True)
         )
         if not (column.numeric and fits and rank(column.dtype) <= rank(value.dtype)):
