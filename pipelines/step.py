@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, ClassVar, TypeVar, get_args, get_type_hints
 
 from plait.errors import InputError, suggest
@@ -58,6 +59,7 @@ class Step(Config):
         return True
 
     @classmethod
+    @cache
     def inputs(cls) -> dict[str, tuple[type[ArtifactType], bool]]:
         """Each input's type, from an `Artifact[...]` annotation, and whether it is required."""
         hints = get_type_hints(cls.run)

@@ -11,14 +11,40 @@ from typing import TYPE_CHECKING, Any
 from plait.errors import InputError, PlaitError, StepError
 
 if TYPE_CHECKING:
+    from plait.api import plan, run
     from plait.backends.call import call
+    from plait.ops import Value, op
+    from plait.pipelines.artifacts import Artifact
+    from plait.pipelines.context import Context
+    from plait.pipelines.step import Step, step
 
-_HOMES = {"call": "plait.backends.call"}
+__all__ = [
+    "Artifact",
+    "Context",
+    "InputError",
+    "PlaitError",
+    "Step",
+    "StepError",
+    "Value",
+    "call",
+    "op",
+    "plan",
+    "run",
+    "step",
+]
 
-__all__ = ["InputError", "PlaitError", "StepError", "call"]
+_HOMES = {
+    "plait.api": ("plan", "run"),
+    "plait.backends.call": ("call",),
+    "plait.ops": ("Value", "op"),
+    "plait.pipelines.artifacts": ("Artifact",),
+    "plait.pipelines.context": ("Context",),
+    "plait.pipelines.step": ("Step", "step"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'plait' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'plait' has no attribute {name!r}")

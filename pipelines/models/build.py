@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from pydantic import ConfigDict
 
 from plait.errors import InputError
 from plait.ops.assembly import refuse_unused_settings
 from plait.ops.expressions import mentioned
+from plait.ops.registry import user_ops
 from plait.ops.schema import validate
 from plait.ops.spec import ModelSpec
-from plait.pipelines.artifacts import Artifact
+from plait.pipelines.artifacts import Artifact, digest_json
 from plait.pipelines.context import Context, Setting
 from plait.pipelines.data.types import Dataset, Tokenizer
 from plait.pipelines.models.folder import write_model
@@ -43,6 +47,14 @@ class Build(Step):
             model.graph(training=training)
         return model
 
+    def identity(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        config = super().identity(inputs)
+        # The order of nodes decides a definition's output, and of random draws.
+        config["order"] = digest_json(_node_order(config))
+        if user_ops():
+            config["code"] = self.check(Setting(), **inputs).code()
+        return config
+
     def run(
         self,
         context: Context,
@@ -55,6 +67,13 @@ class Build(Step):
         write_model(context.output, model, arrays, tokenizer and tokenizer.path)
         context.report({"model/parameters": sum(arrays[name].size for name in graph.parameters)})
         return model
+
+
+def _node_order(data: object) -> list[object]:
+    if not isinstance(data, dict):
+        return []
+    inner = [order for _, part in sorted(data.items(), key=str) for order in _node_order(part)]
+    return [list(data["graph"]), *inner] if isinstance(data.get("graph"), dict) else inner
 
 
 def _check_sizes(spec: ModelSpec, sizes: dict[str, int | None]) -> None:

@@ -78,9 +78,9 @@ class Loop:
         self.saved = start.path if start else None
 
     def run(self) -> None:
-        settings, total = self.settings, self.settings.steps
+        settings, total, output = self.settings, self.settings.steps, self.context.output
         first = self.start.position.update + 1 if self.start else 1
-        with TemporaryDirectory(dir=self.context.output.parent, prefix=".best-") as scratch:
+        with TemporaryDirectory(dir=output.parent, prefix=f"{output.name}-") as scratch:
             best = Path(scratch, BEST)
             self._recall(best)
             for update in range(first, total + 1):
@@ -94,7 +94,7 @@ class Loop:
                     self._evaluate(update, best)
                 if update < total and _due(update, settings.checkpoint.every, total):
                     self._checkpoint(update, best)
-            self._write(self.context.output, total, best)
+            self._write(output, total, best)
         latest = {name: value for _, values in self.series for name, value in values.items()}
         wanted = ("train/loss", f"train/{self.unit}_per_second")
         self.context.report({name: latest[name] for name in wanted if name in latest})

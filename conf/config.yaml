@@ -1,0 +1,71 @@
+# The root of every manifest. An experiment overrides any of it, and the command line overrides that.
+defaults:
+  - _self_
+  - backend: cpu
+  - cluster: local
+  - pipeline: language_model
+  - data: python_docs
+  - tokenizer: bpe
+  - model: gpt
+  - optimizer: adamw
+  - experiment: quickstart
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+name: ${hydra:runtime.choices.experiment}
+seed: 0
+cache: true
+imports: []  # modules or .py files that declare your own ops and steps
+
+tracking:
+  uri: null  # MLFLOW_TRACKING_URI, or else the SQLite file in PLAIT_HOME
+  experiment: plait
+
+train:
+  steps: 600
+  batch_size: 12
+  micro_batch_size: null
+  context: null
+  clip: 1.0
+  precision: fp32
+  compile: false
+  schedule: {kind: cosine, warmup: 30, final: 0.1, steps: null}
+  log_every: 10
+  eval_every: 200
+  eval_examples: null
+  optimizer: ${optimizer}
+  checkpoint: ${checkpoint}
+
+checkpoint:
+  every: 500
+  keep: 2
+  resume: auto
+
+bench:
+  split: validation
+  metrics: null
+  checkpoint: last
+  context: null
+  stride: null
+  batch_size: null
+  precision: fp32
+
+hydra:
+  # To the microsecond, so that launches never share a folder.
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  help:
+    app_name: plait run
+    template: |
+      usage: plait run [-m] [--cfg job] [--config-dir DIR] [OVERRIDES]
+
+      Checks a manifest, runs its steps on Ray, and logs the run to MLflow.
+
+        plait run experiment=char_lm data.path=input.txt optimizer.lr=3e-3
+
+      Choose from each group with GROUP=OPTION; files in ./conf add to these:
+
+      $APP_CONFIG_GROUPS
+      `--cfg job` prints every key that can be overridden, and `--hydra-help` lists all flags.

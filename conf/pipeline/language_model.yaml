@@ -1,0 +1,8 @@
+# @package _global_
+steps:
+  data:      {op: data.huggingface, base: "${data}"}
+  tokenizer: {op: tokenizer.train, in: {data: data}, base: "${tokenizer}"}
+  tokens:    {op: tokenizer.encode, in: {data: data, tokenizer: tokenizer}}
+  model:     {op: model.build, in: {tokenizer: tokenizer}, base: "${model}"}
+  train:     {op: train.fit, in: {model: model, data: tokens}, base: "${train}", backend: null}
+  bench:     {op: bench.evaluate, in: {model: train, data: tokens}, base: "${bench}", backend: null}

@@ -1,0 +1,111 @@
+"""Runs one step to one artifact. This is all that a Ray task does, and it needs no Ray."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from plait.errors import InputError, StepError, located
+from plait.pipelines.artifacts import RECORD_FILE, ArtifactType
+from plait.pipelines.context import Context, Event, Facts, Metrics, Note, Progress
+from plait.pipelines.files import new_folder, write_json
+from plait.pipelines.keys import Key
+from plait.pipelines.plan import PlannedStep
+from plait.pipelines.store import Record, Store, inventory
+
+_NOTES_KEPT = 100
+
+
+@dataclass(frozen=True)
+class Task:
+    planned: PlannedStep
+    key: Key
+    inputs: Mapping[str, Record]
+    store: Store
+    cache: bool = True
+    run_id: str | None = None
+
+    def cached(self) -> Record | None:
+        record = self.store.find(self.key.digest) if self.cache else None
+        holds = record and self.planned.step.still_holds(self.store.artifact(record))
+        return record if holds else None
+
+
+@dataclass
+class _Journal:
+    """Passes events on, and keeps those that belong to the artifact."""
+
+    forward: Callable[[Event], None]
+    metrics: dict[str, float] = field(default_factory=dict)
+    series: list[tuple[int, dict[str, float]]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    facts: dict[str, str] = field(default_factory=dict)
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Metrics(values, None):
+                self.metrics |= values
+            case Metrics(values, int(update)):
+                self.series.append((update, values))
+            case Note(text) if len(self.notes) < _NOTES_KEPT:
+                self.notes.append(text)
+            case Facts(values):
+                self.facts |= values
+        self.forward(event)
+
+
+def execute(task: Task, emit: Callable[[Event], None] = lambda event: None) -> Record:
+    planned, store, key = task.planned, task.store, task.key.digest
+    emit(Progress(0, 0))
+    waiting = Note("waiting for another launch that is running this very step")
+    with located(planned.place), store.lease(key, lambda: emit(waiting)):
+        if record := task.cached():
+            return record
+        try:
+            record = _make(task, _Journal(emit))
+        except OSError as error:
+            if error.errno is None:
+                raise
+            raise StepError(f"{error.strerror}: {error.filename or store.root}") from error
+        shutil.rmtree(store.checkpoints(key), ignore_errors=True)
+        return record
+
+
+def _make(task: Task, journal: _Journal) -> Record:
+    planned, store, key = task.planned, task.store, task.key.digest
+    started = time.perf_counter()
+    inputs = {name: store.verified(record) for name, record in task.inputs.items()}
+    types = {name: artifact.type for name, artifact in inputs.items()}
+    expected = planned.step.check(planned.setting, **types)
+    with new_folder(store.folder(key)) as folder:
+        context = Context(
+            planned.setting.seed,
+            planned.setting.backend,
+            output=folder,
+            checkpoints=store.checkpoints(key),
+            emit=journal,
+        )
+        made = planned.step.run(context, **inputs) or expected
+        if not isinstance(made, ArtifactType):
+            raise StepError(f"run gave a {type(made).__name__}, not an artifact type or None")
+        # Otherwise the store would serve the new file's result under the old file's key.
+        if changes := Key({"config": planned.step.identity(types)}).changes_from(
+            {"config": task.key.parts["config"]}
+        ):
+            raise InputError(f"what the step reads changed while it ran ({changes})")
+        record = Record(
+            key=key,
+            parts=task.key.parts,
+            type=made,
+            files=inventory(folder),
+            seconds=time.perf_counter() - started,
+            run_id=task.run_id,
+            metrics=journal.metrics,
+            series=journal.series,
+            notes=journal.notes,
+            facts=journal.facts,
+        )
+        write_json(folder / RECORD_FILE, record.model_dump())
+    return record

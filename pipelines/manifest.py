@@ -1,0 +1,88 @@
+"""The top level of a manifest, once Hydra has composed and resolved it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import (
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+)
+
+from plait.backends.choice import BackendChoice
+from plait.ops.schema import Config
+from plait.ops.spec import Name
+
+
+class Resources(Config):
+    """What a step asks Ray for. What is left null follows from its backend."""
+
+    cpus: NonNegativeFloat | None = None
+    gpus: NonNegativeFloat | None = None
+    memory_gb: NonNegativeFloat | None = None
+    custom: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+
+
+def _named_backend(value: object) -> object:
+    return {"name": value} if isinstance(value, str) else value
+
+
+class StepSpec(Config):
+    op: str
+    inputs: dict[str, str] | tuple[str, ...] | str = Field((), alias="in")
+    base: dict[str, Any] | None = None
+    config: dict[str, Any] | None = None
+    backend: BackendChoice | None = None
+    resources: Resources | None = None
+
+    _backend = field_validator("backend", mode="before")(_named_backend)
+
+
+class Cluster(Config):
+    address: str | None = None
+    """A running Ray cluster. Without this or RAY_ADDRESS, Plait starts a private one."""
+    cpus: PositiveInt | None = None
+    """The size of a private cluster; by default the whole machine."""
+    retries: NonNegativeInt = 5
+    """How often a step is started again after its process or node has died."""
+
+
+class Tracking(Config):
+    uri: str | None = None
+    """By default MLFLOW_TRACKING_URI, or else the SQLite file in PLAIT_HOME."""
+    experiment: str = Field("plait", min_length=1)
+
+
+class Manifest(Config):
+    """Its other keys are sections, such as `data` and `train`, that steps take as their `base`."""
+
+    model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True)
+
+    name: str | None = None
+    seed: NonNegativeInt = 0
+    cache: bool = True
+    imports: tuple[str, ...] = ()
+    backend: BackendChoice = BackendChoice()
+    cluster: Cluster = Cluster()
+    tracking: Tracking = Tracking()
+    steps: dict[Name, StepSpec | None] = Field(min_length=1)
+    """A null step is left out."""
+
+    _backend = field_validator("backend", mode="before")(_named_backend)
+
+
+@dataclass(frozen=True)
+class Composed:
+    """A manifest as plain values, and what only its unresolved form could tell."""
+
+    values: dict[str, Any]
+    """Without the sections that nothing refers to."""
+    overrides: tuple[str, ...] = ()
+    bases: Mapping[str, str] = field(default_factory=dict)
+    """For each step whose `base` is a whole section, that section's name."""

@@ -1,0 +1,125 @@
+"""Runs plans: each step as soon as its inputs exist, and each distinct key once."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Protocol
+
+from plait.errors import PlaitError
+from plait.pipelines.artifacts import ArtifactType
+from plait.pipelines.context import Event
+from plait.pipelines.execution import Task
+from plait.pipelines.keys import key_of
+from plait.pipelines.plan import Plan
+from plait.pipelines.store import Record, Store
+from plait.pipelines.trial import Trial
+
+
+class Executor(Protocol):
+    def start(self) -> None:
+        """Called before every submission, and never if all steps are cached."""
+
+    def submit(self, task: Task, rivals: int) -> None:
+        """`rivals` is how many backend steps, this one included, may want to run at once."""
+
+    def poll(self) -> Iterable[tuple[str, Event | Record | PlaitError]]:
+        """Wait briefly, and give news by key: a task's events, and last its record or error."""
+
+
+def task_for(plan: Plan, name: str, records: Mapping[str, Record], store: Store) -> Task:
+    """The task of a step whose inputs are all among `records`."""
+    planned = plan.steps[name]
+    inputs = {key: records[source] for key, source in planned.inputs.items()}
+    types: dict[str, ArtifactType] = {key: record.type for key, record in inputs.items()}
+    digests = {key: record.digest for key, record in inputs.items()}
+    return Task(planned, key_of(planned, types, digests), inputs, store, plan.manifest.cache)
+
+
+def history_label(plan: Plan, name: str) -> str:
+    return f"{plan.name}/{name}"
+
+
+class Scheduler:
+    def __init__(self, store: Store, executor: Executor) -> None:
+        self.store, self.executor = store, executor
+        self.trials: list[Trial] = []
+        self._ready: deque[tuple[Trial, str]] = deque()
+        self._waiting: dict[str, list[tuple[Trial, str]]] = {}
+        self._made: dict[str, Record] = {}
+
+    def add(self, trial: Trial) -> None:
+        self.trials.append(trial)
+        self._ready += [(trial, name) for name, p in trial.plan.steps.items() if not p.inputs]
+
+    def run(self) -> None:
+        while self._ready or self._waiting:
+            self.advance()
+
+    def advance(self) -> None:
+        """Start what is ready, and take in a moment's news."""
+        while self._ready:
+            trial, name = self._ready.popleft()
+            try:
+                self._start(trial, name)
+            except PlaitError as error:
+                trial.fail(name, error)
+        for key, news in self.executor.poll() if self._waiting else ():
+            if isinstance(news, Record):
+                self._made[key] = news
+                for order, (trial, name) in enumerate(self._waiting.pop(key)):
+                    mine = order == 0 and news.run_id == trial.result.run_id
+                    self._finish(trial, name, news, ran=mine)
+            elif isinstance(news, PlaitError):
+                for trial, name in self._waiting.pop(key):
+                    trial.fail(name, news)
+            else:
+                for trial, name in self._waiting.get(key, ()):
+                    trial.tell(name, news)
+
+    def _start(self, trial: Trial, name: str) -> None:
+        task = task_for(trial.plan, name, trial.records, self.store)
+        key, step = task.key.digest, trial.result.steps[name]
+        label = history_label(trial.plan, name)
+        step.key = key
+        if record := self._made.get(key) or task.cached():
+            self._finish(trial, name, record, ran=False)
+        elif key in self._waiting:
+            self._waiting[key].append((trial, name))
+        else:
+            step.reason = self.store.explain_miss(label, task.key) if task.cache else "cache=false"
+            self._submit(trial, name, task)
+        self.store.remember(label, task.key)
+
+    def _submit(self, trial: Trial, name: str, task: Task) -> None:
+        heavy = task.planned.step.uses_backend
+        if heavy:
+            # Sizes are known by now, so a later step's mismatch is found before the long wait.
+            trial.plan.retyped({step: record.type for step, record in trial.records.items()})
+            trial.result.steps[name].checkpoints = str(self.store.checkpoints(task.key.digest))
+        self.executor.start()
+        for observer in trial.observers:
+            observer.on_launch(trial)
+        rivals = sum(map(_foremost_backend_steps, self.trials)) if heavy else 0
+        self.executor.submit(replace(task, run_id=trial.result.run_id), rivals)
+        self._waiting[task.key.digest] = [(trial, name)]
+
+    def _finish(self, trial: Trial, name: str, record: Record, *, ran: bool) -> None:
+        trial.succeed(name, record, "ran" if ran else "cached", str(self.store.folder(record.key)))
+        for later in trial.plan.dependents[name]:
+            if all(source in trial.records for source in trial.plan.steps[later].inputs.values()):
+                self._ready.append((trial, later))
+
+
+def _foremost_backend_steps(trial: Trial) -> int:
+    """How many of its unfinished backend steps wait for no other such step."""
+    behind: set[str] = set()
+    count = 0
+    for name, planned in trial.plan.steps.items():
+        if behind.intersection(planned.inputs.values()):
+            behind.add(name)
+        elif planned.step.uses_backend and trial.result.steps[name].state in ("waiting", "running"):
+            behind.add(name)
+            count += 1
+    return count

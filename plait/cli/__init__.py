@@ -1,0 +1,39 @@
+"""The command line. Each command is a module here with a `main(arguments) -> exit status`."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from plait.errors import InputError, PlaitError, suggest
+
+COMMANDS = {
+    "run": "run a manifest",
+    "plan": "check and cost a manifest without running it",
+    "ui": "open MLflow on this project's runs",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        if command in ("-h", "--help", "help"):
+            listed = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+            print(f"usage: plait COMMAND [--help] ...\n\n{listed}")
+            return 0
+        if command == "--version":
+            print("plait", importlib.import_module("importlib.metadata").version("plait"))
+            return 0
+        if command not in COMMANDS:
+            raise InputError(f"unknown command {command!r}", hint=suggest(command, COMMANDS))
+        return importlib.import_module(f"plait.cli.{command}").main(rest)
+    except PlaitError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt as interrupt:
+        print("interrupted", file=sys.stderr)
+        return getattr(interrupt, "exit_status", 130)
+    except BrokenPipeError:  # As in `plait ops | head`.
+        sys.stdout = None
+        return 0

@@ -1,0 +1,142 @@
+"""Shows a run as it goes: a live table on a terminal, and plain lines anywhere else."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from plait.pipelines.context import Event, Note, Progress
+from plait.pipelines.runs import StepResult
+from plait.pipelines.trial import Observer, Trial
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+_SECONDS_BETWEEN_LINES = 5
+_COLOURS = {"running": "cyan", "ran": "green", "cached": "blue", "failed": "red"}
+
+
+@dataclass
+class _Pace:
+    first: Progress
+    latest: Progress
+    since: float = field(default_factory=time.monotonic)
+
+    def words(self) -> str:
+        done, total = self.latest.done, self.latest.total
+        parts = [f"{done}/{total}", self.latest.detail]
+        if self.first.done < done < total:
+            left = (time.monotonic() - self.since) / (done - self.first.done) * (total - done)
+            parts.append(f"{duration(left)} left")
+        return "  ".join(filter(None, parts))
+
+
+class PlainLines(Observer):
+    def __init__(self, label: str = "") -> None:
+        self._label = label
+        self._paces: dict[str, _Pace] = {}
+        self._printed: dict[str, float] = {}
+
+    def on_state(self, trial: Trial, name: str) -> None:
+        step = trial.result.steps[name]
+        self._say(name, f"{step.state} {_remark(step)}")
+
+    def on_event(self, trial: Trial, name: str, event: Event) -> None:
+        if isinstance(event, Note):
+            self._say(name, event.text)
+        elif isinstance(event, Progress) and event.total:
+            pace = self._paces.get(name)
+            if not pace or event.total != pace.latest.total or event.done < pace.latest.done:
+                pace = self._paces[name] = _Pace(event, event)
+            pace.latest = event
+            self._progressed(name, pace)
+
+    def _progressed(self, name: str, pace: _Pace) -> None:
+        now = time.monotonic()
+        if name not in self._printed or now - self._printed[name] > _SECONDS_BETWEEN_LINES:
+            self._printed[name] = now
+            if pace.latest.done < pace.latest.total:
+                self._say(name, pace.words())
+
+    def _say(self, name: str, text: str) -> None:
+        print(f"[{self._label}{name}] {printable(text).rstrip()}", flush=True)
+
+
+class LiveTable(PlainLines):
+    """Only notes are printed as lines; they scroll above the table."""
+
+    def __init__(self, trial: Trial) -> None:
+        super().__init__()
+        self._trial = trial
+
+    def on_state(self, trial: Trial, name: str) -> None:
+        pass
+
+    def _progressed(self, name: str, pace: _Pace) -> None:
+        pass
+
+    def __rich__(self) -> Table:
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        table = Table.grid(padding=(0, 2))
+        for name, step in self._trial.result.steps.items():
+            detail = Table.grid(padding=(0, 1))
+            if step.state == "running" and (pace := self._paces.get(name)):
+                bar = ProgressBar(pace.latest.total, pace.latest.done, width=12)
+                detail.add_row(bar, Text(pace.words(), no_wrap=True))
+            else:
+                detail.add_row(Text(_remark(step), "dim"))
+            table.add_row(Text(name), Text(step.state, _COLOURS.get(step.state, "dim")), detail)
+        return table
+
+
+@contextmanager
+def open_display(trial: Trial) -> Iterator[None]:
+    if not sys.stdout.isatty():
+        trial.observers.append(PlainLines())
+        yield
+        return
+    from rich.live import Live
+
+    trial.observers.append(table := LiveTable(trial))
+    with Live(table, refresh_per_second=4):
+        yield
+
+
+def print_summary(trial: Trial, output: Path) -> None:
+    result = trial.result
+    print(f"\n{trial.plan.name}: {result.status}")
+    metrics = result.to_json()["metrics"]
+    width = max(map(len, metrics), default=0)
+    for name, value in metrics.items():
+        print(f"  {printable(name):<{width}}  {number(value)}")
+    print(f"\nrun id   {result.run_id}\nresult   {output / 'result.json'}\nopen it  plait ui")
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 10_000 else f"{value:.5g}"
+
+
+def duration(seconds: float) -> str:
+    minutes, whole = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60:02}m"
+    return f"{minutes}m{whole:02}s" if minutes else f"{seconds:.{int(seconds < 10)}f}s"
+
+
+def printable(text: str) -> str:
+    """Data and generated text must not be able to send the terminal commands."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
+def _remark(step: StepResult) -> str:
+    if step.state == "ran":
+        return f"in {duration(step.seconds)}"
+    return f"({step.reason})" if step.state == "running" and step.reason else ""

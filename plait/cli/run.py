@@ -1,0 +1,54 @@
+"""`plait run`: a Hydra app with Hydra's own flags."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from hydra._internal.utils import get_args_parser
+
+from plait.api.composition import App
+from plait.cli.display import open_display, print_summary
+from plait.pipelines.plan import compile_plan
+from plait.pipelines.trial import Trial
+from plait.services.launch import launch
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = get_args_parser()
+    parser.prog = "plait run"
+    args = parser.parse_intermixed_args(arguments)
+    app = App(args.config_dir or args.config_path, args.config_name)
+    with app.errors():
+        if _described(app, parser, args):
+            return 0
+    source, output = app.job(args.overrides)
+    trial = Trial(compile_plan(source))
+    try:
+        with open_display(trial):
+            launch([(trial, output)])
+    finally:
+        if trial.result.run_id:
+            print_summary(trial, output)
+    for error in dict.fromkeys(trial.errors):
+        print(f"error: {error}", file=sys.stderr)
+    return max((error.exit_status for error in trial.errors), default=0)
+
+
+def _described(app: App, parser: argparse.ArgumentParser, args: argparse.Namespace) -> bool:
+    """Answer the flags that ask about the config rather than run it."""
+    hydra, name = app.hydra, app.config_name
+    if args.help:
+        hydra.app_help(name, parser, args)
+    elif args.hydra_help:
+        hydra.hydra_help(name, parser, args)
+    elif args.cfg:
+        hydra.show_cfg(name, args.overrides, args.cfg, args.package, args.resolve)
+    elif args.info:
+        hydra.show_info(args.info, name, args.overrides)
+    elif args.shell_completion:
+        hydra.shell_completion(name, args.overrides)
+    else:
+        return False
+    return True

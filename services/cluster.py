@@ -1,0 +1,111 @@
+"""Joins a Ray cluster, or starts a private one and leaves nothing of it behind."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import psutil
+
+from plait.errors import InputError
+from plait.pipelines.manifest import Cluster
+from plait.services.privacy import environment, private_head, silence
+
+_QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+# Tasks pass small handles, never data.
+_OBJECT_STORE_BYTES = 200 * 2**20
+
+
+def address_of(settings: Cluster) -> str | None:
+    """The cluster to join, or None for a private one."""
+    address = settings.address or os.environ.get("RAY_ADDRESS")
+    return None if address in ("", "local") else address
+
+
+def is_private(settings: Cluster) -> bool:
+    return not (address_of(settings) or _already_connected())
+
+
+@contextmanager
+def connected(settings: Cluster) -> Iterator[None]:
+    """Ray is usable inside. A connection that the calling program has made is left as it is."""
+    silence()
+    if _already_connected():
+        yield
+    elif address := address_of(settings):
+        with _session(address=address):
+            yield
+    else:
+        # Ray's socket paths go in here, and must stay under about 100 characters.
+        with TemporaryDirectory(prefix="plait-", dir="/tmp", ignore_cleanup_errors=True) as folder:
+            with _private(settings, Path(folder)):
+                yield
+
+
+def _already_connected() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+@contextmanager
+def _session(env: dict[str, str] | None = None, **options: Any) -> Iterator[None]:
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        with environment(env or {}), warnings.catch_warnings(action="ignore"):
+            import ray
+
+            try:
+                ray.init(**_QUIET, **options)
+            except ConnectionError as error:
+                raise InputError(f"cannot reach Ray: {error}", place="cluster.address") from None
+        if handler and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)  # Ray puts its own in.
+        yield
+    finally:
+        if "ray" in sys.modules:
+            sys.modules["ray"].shutdown()
+
+
+@contextmanager
+def _private(settings: Cluster, folder: Path) -> Iterator[None]:
+    if "ray" in sys.modules:  # Imported by the calling program, too early to read the switch.
+        from ray._private import ray_constants
+
+        ray_constants.ENABLE_RAY_CLUSTER = False
+    processes: list[psutil.Process] = []
+    try:
+        with _session(
+            private_head(folder),
+            address="local",
+            num_cpus=settings.cpus,
+            include_dashboard=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            _temp_dir=str(folder),
+        ):
+            try:
+                yield
+            finally:
+                # Ray's shutdown orphans busy workers, so they must be found before it.
+                processes = _processes_of(folder)
+    finally:
+        for process in [*processes, *_processes_of(folder)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def _processes_of(folder: Path) -> list[psutil.Process]:
+    """This process's children that belong to the cluster in `folder`, and all of theirs."""
+    found = []
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if any(str(folder) in argument for argument in child.cmdline()):
+                found += [child, *child.children(recursive=True)]
+    return found

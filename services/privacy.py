@@ -1,0 +1,55 @@
+"""Ray, MLflow and the hub's libraries report home by default. Nothing that Plait starts does."""
+
+from __future__ import annotations
+
+import os
+import site
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from plait.pipelines.hub import silence_telemetry
+
+_SILENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # A head node sends one report even when reports are off.
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+}
+
+
+def silence() -> None:
+    """Call before importing Ray or MLflow. Child processes inherit it."""
+    os.environ.update(_SILENT)
+    silence_telemetry()
+
+
+@contextmanager
+def environment(changes: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in changes}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def private_head(folder: Path) -> dict[str, str]:
+    """The environment for a Ray head that listens on loopback and asks nobody where it is.
+
+    A head asks the clouds' metadata addresses which one it is on, and has no flag against it. It
+    skips that if its HOME holds a bootstrap file, so it gets a HOME of its own in `folder`.
+    """
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        **_SILENT,
+        "HOME": str(folder),
+        "PYTHONUSERBASE": site.getuserbase(),
+        # Despite its name, this is what keeps Ray on loopback on Linux too.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }

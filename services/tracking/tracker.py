@@ -1,0 +1,116 @@
+"""Writes one trial to one MLflow run, live."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from omegaconf import OmegaConf
+
+from plait.pipelines.artifacts import ATTACHMENTS
+from plait.pipelines.context import Event, Facts, Metrics
+from plait.pipelines.trial import Observer, Trial
+from plait.services.tracking import provenance
+from plait.services.tracking.client import LONGEST_VALUE, experiment_id, valid_key
+from plait.services.tracking.writer import Writer
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_PARAMS_A_BATCH, _METRICS_A_BATCH = 100, 900
+
+
+class Tracker(Observer):
+    def __init__(self, writer: Writer, trial: Trial) -> None:
+        self._writer = writer
+        self._points: deque[tuple[str, float, int, int]] = deque()
+        self._tags: deque[tuple[str, str]] = deque()
+        self._latest: dict[str, tuple[int, float]] = {}
+        self._logged: set[str] = set()
+        self._run = writer.submit(lambda client: self._open(client, trial))
+
+    def on_launch(self, trial: Trial) -> None:
+        self._run.result()
+
+    def on_event(self, trial: Trial, name: str, event: Event) -> None:
+        if isinstance(event, Metrics) and event.step is not None:
+            self._log(event.values, event.step)
+        elif isinstance(event, Facts):
+            self._tag(name, event.values)
+
+    def on_state(self, trial: Trial, name: str) -> None:
+        step, record = trial.result.steps[name], trial.records.get(name)
+        tags = {"state": step.state, "error": step.error, "path": step.path}
+        if record:
+            tags |= {**record.facts, "made_by": record.run_id if step.state == "cached" else None}
+            if record.attachments and step.path:
+                folder = str(Path(step.path, ATTACHMENTS))
+                self._write(lambda client, run: client.log_artifacts(run, folder, name))
+        self._tag(name, {key: value for key, value in tags.items() if value})
+        for key, value in trial.result.metrics.items() if record else ():
+            if key not in self._logged:
+                self._logged.add(key)
+                self._log_result(key, value)
+
+    def on_end(self, trial: Trial) -> None:
+        def finish(client: MlflowClient, run: str) -> None:
+            client.log_text(run, json.dumps(trial.result.to_json(), indent=2), "result.json")
+
+        self._write(finish)
+        self._write(lambda client, run: client.set_terminated(run, trial.result.status.upper()))
+
+    def _open(self, client: MlflowClient, trial: Trial) -> str:
+        from mlflow.entities import Param
+
+        plan = trial.plan
+        experiment = experiment_id(client, plan.manifest.tracking.experiment)
+        tags = {key: _fitted(value) for key, value in provenance.tags(plan).items()}
+        run = client.create_run(experiment, tags=tags, run_name=plan.name).info.run_id
+        trial.result.run_id = run
+        params = [Param(valid_key(k), _fitted(v)) for k, v in provenance.params(plan).items()]
+        for start in range(0, len(params), _PARAMS_A_BATCH):
+            client.log_batch(run, params=params[start : start + _PARAMS_A_BATCH])
+        client.log_text(run, OmegaConf.to_yaml(plan.source.values), "manifest.yaml")
+        return run
+
+    def _log_result(self, key: str, value: float) -> None:
+        """MLflow shows the point at the highest step, so a result must be its series' last."""
+        update, last = self._latest.get(key, (-1, None))
+        if value != last:
+            self._log({key: value}, update + 1)
+
+    def _log(self, values: Mapping[str, float], update: int) -> None:
+        now = int(time.time() * 1000)
+        for key, value in values.items():
+            self._latest[key] = update, value
+            self._points.append((valid_key(key), value, now, update))
+        self._write(self._flush)
+
+    def _tag(self, step: str, tags: Mapping[str, str]) -> None:
+        self._tags += [(valid_key(f"steps.{step}.{k}"), _fitted(v)) for k, v in tags.items()]
+        self._write(self._flush)
+
+    def _flush(self, client: MlflowClient, run: str) -> None:
+        """Send whatever has gathered by the time that the writer gets to it."""
+        from mlflow.entities import Metric, RunTag
+
+        while self._points or self._tags:
+            points = [
+                self._points.popleft() for _ in range(min(len(self._points), _METRICS_A_BATCH))
+            ]
+            tags = dict(self._tags.popleft() for _ in range(min(len(self._tags), _PARAMS_A_BATCH)))
+            metrics = [Metric(*point) for point in points]
+            client.log_batch(run, metrics, tags=[RunTag(*tag) for tag in tags.items()])
+
+    def _write(self, call: Callable[[MlflowClient, str], object]) -> None:
+        self._writer.submit(lambda client: call(client, self._run.result()))
+
+
+def _fitted(value: str) -> str:
+    """MLflow would cut a long value without a sign."""
+    mark = " ... (cut; see the run's artifacts)"
+    return value if len(value) <= LONGEST_VALUE else value[: LONGEST_VALUE - len(mark)] + mark

@@ -1,0 +1,104 @@
+"""What runs in Ray's processes: a step's task, and the mailbox that carries its events back."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray import cloudpickle
+
+from plait.errors import PlaitError, StepError
+
+if TYPE_CHECKING:
+    from plait.pipelines.context import Event
+    from plait.pipelines.store import Record
+
+
+class Mailbox:
+    """Holds events, unopened, until the driver collects them."""
+
+    def __init__(self) -> None:
+        self._letters: list[tuple[str, bytes]] = []
+
+    def put(self, key: str, event: bytes) -> None:
+        self._letters.append((key, event))
+
+    def drain(self) -> list[tuple[str, bytes]]:
+        letters, self._letters = self._letters, []
+        return letters
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a worker needs in order to see the project as the driver does."""
+
+    folder: str
+    variables: dict[str, str]
+    paths: tuple[str, ...]
+    imports: tuple[str, ...]
+
+    def enter(self, threads: int) -> None:
+        from plait.pipelines.user_code import import_modules
+        from plait.services.privacy import silence
+
+        silence()
+        os.environ.update(self.variables, OMP_NUM_THREADS=str(threads))
+        if "torch" in sys.modules:  # This worker has run a step before.
+            sys.modules["torch"].set_num_threads(threads)
+        if Path(self.folder).is_dir():
+            os.chdir(self.folder)
+        sys.path += [path for path in self.paths if path not in sys.path]
+        import_modules(self.imports)
+
+
+class _Notes(io.TextIOBase):
+    """Shows what a step prints beside its name."""
+
+    def __init__(self, note: Callable[[str], None]) -> None:
+        self._note, self._unfinished = note, ""
+
+    def write(self, text: str) -> int:
+        *lines, self._unfinished = (self._unfinished + text).split("\n")
+        for line in filter(None, lines):
+            self._note(line)
+        return len(text)
+
+
+def run_task(
+    surroundings: Surroundings, threads: int, packed: bytes, mailbox: Any
+) -> Record | PlaitError:
+    """`packed` is opened only once the user's modules, whose classes it may hold, can be found."""
+    from plait.ops.registry import register
+    from plait.pipelines.context import Note
+    from plait.pipelines.execution import execute
+
+    last_letter = None
+
+    def emit(event: Event) -> None:
+        nonlocal last_letter
+        last_letter = mailbox.put.remote(task.key.digest, cloudpickle.dumps(event))
+
+    try:
+        surroundings.enter(threads)
+        task, ops = cloudpickle.loads(packed)
+        for declared in ops:
+            register(declared)
+        with redirect_stdout(_Notes(lambda line: emit(Note(line)))):  # type: ignore[type-var]
+            return execute(task, emit)
+    except PlaitError as error:
+        return error
+    except (Exception, SystemExit) as error:
+        # A fault in a step's code, so its author needs the traceback.
+        trace = "  ".join("".join(traceback.format_tb(error.__traceback__)[-6:]).splitlines(True))
+        return StepError(f"{type(error).__name__}: {error}", hint=trace.rstrip())
+    finally:
+        if last_letter:
+            ray.get(last_letter)  # So that no event arrives after the result.
