@@ -30,8 +30,8 @@ def test_values_and_gradients_agree_on_every_backend(id):
 
 
 def doubled(given):
-    is_single = isinstance(given, np.ndarray) and given.dtype == np.float32
-    return given.astype(np.float64) if is_single else given
+    is_single = isinstance(given, np.ndarray) and given.dtype in (np.float32, np.complex64)
+    return given.astype(np.promote_types(given.dtype, np.float64)) if is_single else given
 
 
 @pytest.mark.parametrize(
