@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from plait.backends.traits import Kernel, Traits
 from plait.ops.graph import Call, Node
 from plait.ops.primitives.declaration import keeps_other_factor, keeps_output, per_input
@@ -19,13 +21,25 @@ def one_float_type(call: Call) -> str | None:
 def _attention_guard(call: Call) -> str | None:
     q, k, v = (call.tensors[name] for name in "qkv")
     mask = call.tensors.get("mask")
-    if not q.shape[:2] == k.shape[:2] == v.shape[:2]:
+    grouped = call.op == "attention.gqa"
+    if not (q.shape[0] == k.shape[0] == v.shape[0] and (grouped or q.shape[1] == k.shape[1])):
         return "the batch or head axes broadcast"
-    if call.config["causal"] and (mask is not None or q.shape[2] != k.shape[2]):
-        return "PyTorch's causal form takes no mask, and no more keys than queries"
     if mask is not None and (mask.ndim < 2 or mask.dtype not in ("bool", q.dtype)):
         return "the mask is neither boolean nor of the queries' type, or has under two axes"
     return one_float_type(call)
+
+
+def _flash_guard(call: Call) -> str | None:
+    q, k, v = (call.tensors[name] for name in "qkv")
+    plain = "mask" not in call.tensors and not call.config["dropout"] and q.shape[3] == v.shape[3]
+    if not plain or q.dtype == "float64" or (call.config["causal"] and q.shape[2] != k.shape[2]):
+        return "PyTorch might store a score or a mask entry for every query and key"
+    return _attention_guard(call)
+
+
+def _learns_from_the_batch(call: Call) -> str | None:
+    # In evaluation, the parameters belong to an inner call that takes the running statistics.
+    return one_float_type(call) if "weight" in call.tensors else "it is not affine, or not training"
 
 
 def _attention_flops(node: Node) -> Size:
@@ -42,6 +56,16 @@ def _class_ids(call: Call) -> str | None:
         return "the targets are not int64 class ids"
     return None
 
+
+_AFFINE = ("affine", "init")
+_WINDOW = ("kernel_size", "stride", "padding", "ceil_mode")
+_ATTENTION = Kernel(
+    "attention.sdpa",
+    ("q", "k", "v", "mask"),
+    ("causal", "dropout", "scale", "random"),
+    guard=_attention_guard,
+    matmul_flops=_attention_flops,
+)
 
 KERNELS = (
     Kernel("activation.gelu", ("x",), ("approximate",), guard=one_float_type),
@@ -62,13 +86,22 @@ KERNELS = (
         matmul_flops=_linear_flops,
         retains=keeps_other_factor,
     ),
+    _ATTENTION,
+    replace(_ATTENTION, name="attention.gqa"),
+    replace(_ATTENTION, name="attention.flash", settled=("block_size",), guard=_flash_guard),
+    Kernel("activation.relu", ("x",), guard=one_float_type, retains=keeps_output),
+    Kernel("activation.swish", ("x",), guard=one_float_type),
+    Kernel("math.rmsnorm", ("x", "weight"), ("eps",), _AFFINE, one_float_type),
+    Kernel("math.groupnorm", ("x", "weight", "bias"), ("groups", "eps"), _AFFINE, one_float_type),
     Kernel(
-        "attention.sdpa",
-        ("q", "k", "v", "mask"),
-        ("causal", "dropout", "scale", "random"),
-        guard=_attention_guard,
-        matmul_flops=_attention_flops,
+        "math.batchnorm",
+        ("x", "weight", "bias"),
+        ("eps",),
+        settled=(*_AFFINE, "momentum"),
+        guard=_learns_from_the_batch,
     ),
+    Kernel("pooling.max_pool2d", ("x",), (*_WINDOW, "dilation"), guard=one_float_type),
+    Kernel("pooling.avg_pool2d", ("x",), (*_WINDOW, "count_include_pad"), guard=one_float_type),
     Kernel(
         "train.loss.cross_entropy",
         ("logits", "target"),

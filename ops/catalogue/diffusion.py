@@ -11,11 +11,9 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
-from plait.errors import InputError
 from plait.ops import Subgraph, Value, op
 from plait.ops import tensor as T
 from plait.ops.primitives.control import Values
-from plait.ops.tracing import named, tracer
 
 _REFS = ["arXiv:2202.00512", "arXiv:2010.02502"]
 
@@ -60,30 +58,19 @@ def sample(
     *conditions: Value,
     denoiser: Subgraph,
     steps: Annotated[int, Field(ge=1, le=10_000)] = 50,
-    weights: str | None = None,
 ) -> Value:
     """Turns standard normal noise [B, ...] into samples, by deterministic (DDIM) steps.
 
-    The denoiser gets x, t [B] and the conditions. `weights` is the path of an earlier node with
-    the same graph, whose parameters it then uses.
+    The denoiser gets x, t [B] and the conditions. Its parameters go directly under this node's
+    name, so a node named as the trained one was finds its weights.
     """
     T.expect_axes(noise, "noise", "B, ...")
-    current = tracer()
-    sharing = [(current.qualify("denoiser"), weights)] if weights else []
-    known = set(current.parameters)
 
     def step(carry: Values, time: Values) -> tuple[Values, Values]:
         (x,), t = carry, T.broadcast(time[0], noise.shape[:1])
-        inputs = {str(position): value for position, value in enumerate((x, t, *conditions))}
-        velocity = named("denoiser", "", inputs, {}, lambda site: denoiser(*site.inputs.values()))
+        velocity = denoiser(x, t, *conditions)
         T.expect_shape(velocity, "the denoiser's output", x.shape)
         return (_turned(x, velocity, T.full(t.shape, -1 / steps, x.dtype))[0],), ()
 
-    with current.within(shared=(*current.shared, *sharing)):
-        (samples,), _ = T.scan(step, [T.to_float(noise)], [1 - T.arange(steps) / steps])
-    if weights and (untrained := current.parameters.keys() - known):
-        raise InputError(
-            f"weights is {weights!r}, but there is no parameter {min(untrained)}",
-            hint="name a node that comes earlier and has the denoiser's graph",
-        )
+    (samples,), _ = T.scan(step, [T.to_float(noise)], [1 - T.arange(steps) / steps])
     return samples

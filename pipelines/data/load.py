@@ -203,11 +203,14 @@ class LoadData(Step, Dialect):
                     left = max(0, left - len(block))
         return Dataset(splits=sizes, columns={"text": STRING}, document=True)
 
+    def _new_survey(self, reading: Reading) -> Survey:
+        return Survey(reading.wanted, self.columns, self.decimal)
+
     def _survey(
         self, parts: list[_Part], reading: Reading, most: int | None = None
     ) -> tuple[Survey, list[np.ndarray]]:
         """The columns' types, and for each part which of its rows are held out."""
-        survey, held_out = Survey(reading.wanted, self.columns, self.decimal), []
+        survey, held_out = self._new_survey(reading), []
         for part in parts:
             size = 0
             for row in islice(self._rows(part, reading), most):

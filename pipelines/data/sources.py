@@ -62,9 +62,9 @@ def find_source(path: str, reading: Reading, config: str | None, revision: str) 
     if local.is_file():
         return LocalFiles(path, [local], reading)
     if local.is_dir():
-        if config is not None or _made_for_datasets(local):
+        if config is not None or made_for_datasets(local):
             return HubDataset(hub.resolve(path), config)
-        return LocalFiles(path, _files_in(local), reading, sift=True)
+        return LocalFiles(path, files_in(local), reading, sift=True)
     if glob.has_magic(path):
         matches = [Path(match) for match in glob.glob(str(local), recursive=True)]
         if files := [match for match in matches if match.is_file()]:
@@ -83,7 +83,7 @@ class BuiltIn(Source):
         self.document = isinstance(self._contents, str)
 
     def digest(self) -> str:
-        text = json.dumps(self._contents, default=lambda array: array.tolist())
+        text = json.dumps(self._contents, default=lambda raw: hashlib.sha256(raw).hexdigest())
         return hashlib.sha256(text.encode()).hexdigest()
 
     def text(self, split: str, reading: Reading) -> Iterator[str]:
@@ -174,7 +174,7 @@ class HubDataset(Source):
 
     def digest(self) -> str:
         folder = Path(self.name)
-        files = [] if self._repository.commit else [folder / "README.md", *_files_in(folder)]
+        files = [] if self._repository.commit else [folder / "README.md", *files_in(folder)]
         return self._repository.identity(file.relative_to(folder).as_posix() for file in files)
 
     def splits(self) -> Sequence[str]:
@@ -234,13 +234,13 @@ def _saved_to_disk(folder: Path) -> bool:
     return any(all((folder / name).is_file() for name in names) for names in marks)
 
 
-def _made_for_datasets(folder: Path) -> bool:
+def made_for_datasets(folder: Path) -> bool:
     card = folder / "README.md"
     has_configs = card.is_file() and re.search(rb"(?m)^configs:", card.read_bytes())
     return bool(has_configs) or _saved_to_disk(folder)
 
 
-def _files_in(folder: Path) -> list[Path]:
+def files_in(folder: Path) -> list[Path]:
     return [
         path
         for path in folder.rglob("*")

@@ -1,0 +1,156 @@
+"""What reading images and reading sound share: class folders, and one column that is decoded."""
+
+from __future__ import annotations
+
+import io
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any, ClassVar
+
+import numpy as np
+
+from plait.errors import InputError, located
+from plait.pipelines.artifacts import digest_file, digest_json
+from plait.pipelines.data.cells import Survey
+from plait.pipelines.data.load import LoadData
+from plait.pipelines.data.rows import Reading, Row, Selector, from_records, natural
+from plait.pipelines.data.sources import (
+    VALIDATION_NAMES,
+    WHOLE,
+    Source,
+    files_in,
+    made_for_datasets,
+)
+from plait.pipelines.data.types import Column
+
+_SPLIT_FOLDERS = {"train", "test", *VALIDATION_NAMES}
+
+
+class MediaFolder(Source):
+    """Files laid out as [SPLIT/]LABEL/FILE, where a label's folder may have folders of its own."""
+
+    def __init__(self, folder: Path, files: list[Path], others: list[Path], column: str) -> None:
+        self._others, self._column = others, column
+        files = sorted(files, key=lambda file: natural(str(file)))
+        tops = {file.relative_to(folder).parts[0] for file in files}
+        if "train" in tops and not tops <= _SPLIT_FOLDERS and tops & _SPLIT_FOLDERS != {"train"}:
+            raise InputError(
+                f"{min(tops - _SPLIT_FOLDERS)!r} lies beside the folders of the splits",
+                place=str(folder),
+                hint="move it into one, or set data.path and data.validation to two of them",
+            )
+        roots = {top: folder / top for top in sorted(tops)} if tops <= _SPLIT_FOLDERS else {}
+        self._splits = {
+            split: {file: file.relative_to(root) for file in files if file.is_relative_to(root)}
+            for split, root in (roots or {WHOLE: folder}).items()
+        }
+
+    def digest(self) -> str:
+        try:
+            return digest_json(
+                {
+                    split: [(name.as_posix(), digest_file(file)) for file, name in files.items()]
+                    for split, files in self._splits.items()
+                }
+            )
+        except OSError as error:
+            raise InputError(f"cannot be read: {error.strerror}", place=error.filename) from error
+
+    def splits(self) -> Sequence[str]:
+        return list(self._splits)
+
+    def rows(self, split: str, reading: Reading) -> Iterator[Row]:
+        if self._others:
+            reading.note(
+                f"passed over {len(self._others):,} file(s) of other kinds, such as "
+                f"{self._others[0]}"
+            )
+        return from_records(self._records(split, "label" in reading.wanted), reading.wanted)
+
+    def _records(self, split: str, labelled: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+        by_class: dict[str, list[Path]] = {}
+        for file, name in self._splits[split].items():
+            if labelled and len(name.parts) < 2:
+                raise InputError(
+                    "is in no class's folder",
+                    place=str(file),
+                    hint="move it to a folder named after its label, or set data.label=null",
+                )
+            by_class.setdefault(name.parts[0], []).append(file)
+        # The classes take turns, so that the first `limit` rows are not all of one.
+        turns = [(n, label, f) for label, files in by_class.items() for n, f in enumerate(files)]
+        for _, label, file in sorted(turns, key=lambda turn: turn[0]):
+            yield str(file), {self._column: file, "label": label}
+
+
+class LoadMedia(LoadData):
+    """Reads a folder of files, or a table with a column of them, into fixed-size arrays."""
+
+    medium: ClassVar[str]
+    """The name of the stored column, and of the config key that says where to find it."""
+    suffixes: ClassVar[tuple[str, ...]]
+
+    def column(self) -> Column:
+        raise NotImplementedError
+
+    def decode(self, cell: Any) -> np.ndarray:
+        raise NotImplementedError
+
+    def _reading(self, *, partial: bool = False) -> Reading:
+        reading = super()._reading(partial=partial)
+        selector: Selector = getattr(self, self.medium)
+        return replace(reading, wanted={self.medium: selector, **reading.wanted})
+
+    def _source(self, path: str) -> Source:
+        folder = Path(path).expanduser()
+        if folder.is_dir() and not made_for_datasets(folder):
+            files = files_in(folder)
+            if found := [file for file in files if file.suffix.lower() in self.suffixes]:
+                return MediaFolder(folder, found, sorted({*files} - {*found}), self.medium)
+        return super()._source(path)
+
+    def _new_survey(self, reading: Reading) -> Survey:
+        return _MediaSurvey(self, reading)
+
+
+class _MediaSurvey(Survey):
+    """Decoding is the slow part, so it is done for the first row and then only when storing."""
+
+    def __init__(self, step: LoadMedia, reading: Reading) -> None:
+        super().__init__(reading.wanted, step.columns, step.decimal)
+        self._step, self._tried = step, False
+
+    def see(self, row: Row, split: str) -> None:
+        if not self._tried:
+            self._decoded(row)
+            self._tried = True
+        super().see(row._replace(cells=self._without_medium(row.cells)), split)
+
+    def columns(self) -> dict[str, Column]:
+        return {self._step.medium: self._step.column(), **super().columns()}
+
+    def values(self, row: Row, columns: Mapping[str, Column]) -> dict[str, Any]:
+        rest = super().values(row, self._without_medium(columns))
+        return {self._step.medium: self._decoded(row), **rest}
+
+    def _without_medium(self, named: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in named.items() if name != self._step.medium}
+
+    def _decoded(self, row: Row) -> np.ndarray:
+        with located(row.place):
+            return self._step.decode(row.cells[self._step.medium])
+
+
+def open_cell(cell: Any) -> IO[bytes]:
+    """The file that a cell is. A name in a table is not followed: no digest would cover it."""
+    content = cell.get("bytes") if isinstance(cell, Mapping) else cell
+    if isinstance(content, bytes):
+        return io.BytesIO(content)
+    if isinstance(content, Path):
+        return content.open("rb")
+    raise InputError(
+        f"holds {reprlib.repr(cell)}, not the contents of a file",
+        hint="to read files by name, give their folder as data.path, with a folder for each label",
+    )
