@@ -93,6 +93,12 @@ class Backend(ABC):
         return {name: self.fetch(array) for name, array in result.outputs.items()}
 
 
+def coarse_length(length: int) -> int:
+    """The next of 16, 24, 32, 48, 64, 96 and so on: two compilations for each doubling."""
+    power = 1 << max(length - 1, 15).bit_length()
+    return power * 3 // 4 if 16 < length <= power * 3 // 4 else power
+
+
 def derive_seed(*parts: int) -> int:
     """A 32-bit seed for one call, such as from the run's seed, the update and the micro-batch."""
     return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0])

@@ -2,72 +2,72 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 from numpy.typing import NDArray
 
-from plait.backends.interface import Backend, Gradient, derive_seed
+from plait.backends.interface import Backend, coarse_length
 from plait.backends.interpreter import Array
-from plait.ops.graph import Arrays, Graph
-from plait.ops.passes import select
-from plait.ops.update import Update
+from plait.ops.graph import Arrays
+from plait.ops.update import LOSS_COUNT, LOSS_SUM, Update
 
-LOSS_SUM, LOSS_COUNT = "loss.sum", "loss.count"
+MicroBatches: TypeAlias = Sequence[Mapping[str, NDArray[Any]]]
+Totals: TypeAlias = dict[str, Array]
+"""Named as `Update` says. Every entry is a plain sum, so those of several workers can be added."""
+Checks: TypeAlias = list[tuple[Array, ...]]
+"""One entry for each micro-batch, to be given to `Backend.verify`."""
 
 
 class Outcome(NamedTuple):
-    """One update's figures. They stay on the device until someone wants to read them."""
+    """One update's figures. They stay on the device until `Backend.fetch` reads them."""
 
     loss_sum: Array
     count: Array  # type: ignore[assignment]
     gradient_norm: Array
-    checks: list[tuple[Array, ...]]
-    """One entry for each micro-batch, to be given to `Backend.verify`."""
+    checks: Checks
 
 
-class Learner:
-    """Written with the backend's general calls. A backend may subclass it to fuse them."""
+class Learner(ABC):
+    """An update is `accumulate` and then `apply`. Neither waits for the device."""
 
-    def __init__(self, backend: Backend, model: Graph, update: Update, arrays: Arrays) -> None:
+    def __init__(
+        self, backend: Backend, update: Update, arrays: Arrays, *, compiled: bool = False
+    ) -> None:
         """`arrays` has every variable of the model and of the update."""
-        self.backend, self.update = backend, update
-        self.graph = select(model, [LOSS_SUM, LOSS_COUNT])
-        variables = {**model.variables, **update.graph.variables}
+        self.backend, self.update, self.graph = backend, update, update.measured
+        self.compiled = compiled
+        for graph in (self.graph, update.graph):
+            backend.traits.refuse_unsupported(graph, compiled=compiled)
+        self.variables = {**self.graph.variables, **update.graph.variables}
         self.arrays: dict[str, Array] = {
             name: backend.place(arrays[name], variable.value.dtype)
-            for name, variable in variables.items()
+            for name, variable in self.variables.items()
         }
-        self._differentiate = backend.compile(self.graph, Gradient(LOSS_SUM, model.trainable))
-        self._update = backend.compile(update.graph)
+        """Valid until the next update, which may overwrite them or take their memory."""
 
-    def step(
-        self, micro_batches: Sequence[Mapping[str, NDArray[Any]]], lr: float, seed: int
-    ) -> Outcome:
+    @abstractmethod
+    def accumulate(self, micro_batches: MicroBatches, seed: int) -> tuple[Totals, Checks]:
+        """Run the model on each micro-batch, which also advances the model's own state."""
+
+    @abstractmethod
+    def apply(self, totals: Totals, lr: float, seed: int) -> Array:
+        """Move the weights. Gives the norm of the mean gradient."""
+
+    def step(self, micro_batches: MicroBatches, lr: float, seed: int) -> Outcome:
         """One update on the mean loss over all the micro-batches together."""
-        gradients: dict[str, Array] = {}
-        loss, count, checks = 0, 0, []
-        for index, batch in enumerate(micro_batches):
-            inputs = self.backend.feed(self.graph, batch)
-            result = self._differentiate(self.arrays | inputs, derive_seed(seed, index))
-            self.arrays.update(result.updates)
-            for name, gradient in result.gradients.items():
-                gradients[name] = gradients[name] + gradient if index else gradient
-            loss = loss + result.outputs[LOSS_SUM].sum()
-            count = count + result.outputs[LOSS_COUNT].sum()
-            checks.append(result.checks)
-        return Outcome(loss, count, self.apply(gradients, count, lr), checks)
+        totals, checks = self.accumulate(micro_batches, seed)
+        return Outcome(totals[LOSS_SUM], totals[LOSS_COUNT], self.apply(totals, lr, seed), checks)
 
-    def apply(self, gradients: Mapping[str, Array], count: Array, lr: float) -> Array:
-        """Move the weights by gradients that were summed over `count` items. Gives their norm."""
-        rate = self.backend.place(np.asarray(lr), self.update.graph.inputs["lr"].dtype)
-        inputs = {f"gradient.{name}": gradient for name, gradient in gradients.items()}
-        inputs |= {"lr": rate, "count": count + 0 * rate}  # The count, as a float.
-        result = self._update(self.arrays | inputs, 0)
-        norm = result.outputs.pop("gradient_norm")
-        self.arrays.update(result.outputs | result.updates)
-        return norm
+    def bucket(self, length: int) -> int:
+        """The length to pad a ragged batch to."""
+        return coarse_length(length) if self.compiled else self.backend.bucket(length)
+
+    def assign(self, arrays: Arrays) -> None:
+        """Replace some of the variables."""
+        for name, array in arrays.items():
+            self.arrays[name] = self.backend.place(array, self.variables[name].value.dtype)
 
     def snapshot(self) -> Arrays:
         """Every variable, on the host."""

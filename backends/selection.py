@@ -10,9 +10,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from plait.backends.choice import DEVICES, BackendChoice
+from plait.backends.functional import FunctionalBackend, FunctionalLearner
 from plait.backends.interface import Backend
 from plait.backends.jax.traits import jax_traits
 from plait.backends.learner import Learner
+from plait.backends.line_search import SearchingLearner
 from plait.backends.mlx.traits import mlx_traits
 from plait.backends.torch.traits import torch_traits
 from plait.backends.traits import Traits
@@ -93,7 +95,18 @@ def survey() -> dict[BackendChoice, Backend | InputError]:
 def open_learner(
     backend: Backend, model: Graph, update: Update, arrays: Arrays, *, compiled: bool = False
 ) -> Learner:
-    return Learner(backend, model, update, arrays)
+    """`arrays` has every variable of the model and of the update that was built for it."""
+    assert model.variables.keys() == update.measured.variables.keys()
+    learner: Learner
+    if isinstance(backend, FunctionalBackend):
+        learner = FunctionalLearner(backend, update, arrays, compiled=compiled)
+    else:
+        from plait.backends.torch.backend import TorchBackend
+        from plait.backends.torch.learner import TorchLearner
+
+        assert isinstance(backend, TorchBackend)
+        learner = TorchLearner(backend, update, arrays, compiled=compiled)
+    return SearchingLearner(learner) if update.search else learner
 
 
 def _require_module(name: str, cause: str, way_out: str) -> Path:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from plait.errors import InputError
+from plait.errors import InputError, located
 from plait.ops.graph import Call, Graph, Node, nodes
 from plait.ops.passes import lower
 from plait.ops.primitives.declaration import Count, Retains, keeps_inputs, nothing, per_output
@@ -64,6 +64,10 @@ class Traits:
     kernels: Sequence[Kernel] = ()
     missing_dtypes: Mapping[str, str] = field(default_factory=dict)
     """Each with the way out."""
+    missing_for: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """For a type that it does have, the primitives that cannot take it."""
+    eager_only: Collection[str] = ()
+    """Primitives that read values on the host as they run, so that no compiler can trace them."""
 
     def kernel_for(self, call: Call) -> Kernel | None:
         fitting = (k for k in self.kernels if k.name == call.op and not k.objection(call))
@@ -73,12 +77,24 @@ class Traits:
         """The nodes that this backend runs for `graph`."""
         return lower(graph, lambda call: (k := self.kernel_for(call)) and k.node(call))
 
-    def refuse_unsupported(self, graph: Graph) -> None:
-        for node in nodes(self.lower(graph).body):
-            for value in (*node.inputs, *node.outputs):
-                if value.dtype in self.missing_dtypes:
-                    raise InputError(
-                        f"the {self.name} backend has no {value.dtype}",
-                        place=str(node.origin),
-                        hint=self.missing_dtypes[value.dtype],
-                    )
+    def refuse_unsupported(self, graph: Graph, *, compiled: bool = False) -> None:
+        for node in _with_loop_bodies(self.lower(graph).body):
+            name, backend = node.operation.name, f"the {self.name} backend"
+            with located(str(node.origin)):
+                for dtype in (value.dtype for value in (*node.inputs, *node.outputs)):
+                    if dtype in self.missing_dtypes:
+                        way_out = self.missing_dtypes[dtype]
+                        raise InputError(f"{backend} has no {dtype}", hint=way_out)
+                    if name in self.missing_for.get(dtype, ()):
+                        way_out = "convert it to int64 first"
+                        raise InputError(f"{backend} has no {name} for {dtype}", hint=way_out)
+                if compiled and name in self.eager_only:
+                    way_out = "set train.compile=false, or use backend=xla"
+                    raise InputError(f"{backend} cannot compile {name}", hint=way_out)
+
+
+def _with_loop_bodies(body: Iterable[Node | Call]) -> Iterator[Node]:
+    for node in nodes(body):
+        yield node
+        for block in node.blocks.values():
+            yield from _with_loop_bodies(block.body)

@@ -1,24 +1,28 @@
-"""The graph of one optimizer update: scale and clip the gradients, then apply each rule."""
+"""One optimizer update, as two graphs: what each micro-batch adds up, and what the sums move."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import ConfigDict, Field
 
 from plait.errors import InputError, located
 from plait.ops import tensor as T
-from plait.ops.graph import Graph, Origin
+from plait.ops.catalogue import hebbian, lbfgs
+from plait.ops.catalogue.optimizers import STATE
+from plait.ops.graph import Graph, Origin, calls, flatten, nodes
+from plait.ops.passes import select
 from plait.ops.patterns import covered
 from plait.ops.registry import Op, find_op
 from plait.ops.schema import Config, validate
-from plait.ops.tracing import Tracer, scope
+from plait.ops.sizes import Symbolic, show
+from plait.ops.tracing import Tracer, scope, tracer
 from plait.ops.types import Precision, TensorType
+from plait.ops.value import Value
 
-STATE = "optimizer"
-"""A rule's state is called `optimizer.PARAMETER.SLOT`, on every backend and in checkpoints."""
+LOSS_SUM, LOSS_COUNT = "loss.sum", "loss.count"
 
 
 class Group(Config):
@@ -28,6 +32,8 @@ class Group(Config):
 
     match: str | tuple[str, ...] = "**"
     ndim: tuple[int, ...] | None = None
+    op: str | None = None
+    """Another rule, which starts from its own defaults and the optimizer's `lr`."""
 
 
 class OptimizerSpec(Config):
@@ -47,16 +53,23 @@ class Rule:
 
 @dataclass(frozen=True)
 class Update:
-    """`graph` takes each weight and its `gradient.NAME`, the `count` that divides them, and `lr`.
+    """The totals of an update are the outputs of `measured` and a `gradient.NAME` of the loss sum
+    for each of `differentiated`, all added up over the micro-batches.
 
-    It outputs the new weights under their names, and `gradient_norm` from before clipping.
+    `graph` takes the totals, the weights and `lr`. It outputs the new weights under their names,
+    and `gradient_norm` from before clipping. With a `search`, it instead takes flat `weights` and
+    `gradient`, and outputs a `direction` and the `step` to try along it.
     """
 
     graph: Graph
+    measured: Graph
+    differentiated: tuple[str, ...]
     rules: Mapping[str, Rule]
     lr: float
     """The peak rate. A rule with another rate keeps its ratio to this one through the schedule."""
     clip: float | None
+    search: Rule | None = None
+    """A rule that evaluates the model several times in one update."""
 
 
 def build_update(
@@ -64,43 +77,143 @@ def build_update(
 ) -> Update:
     if not model.trainable:
         raise InputError("the model has no trainable parameters")
-    peak = _rule(spec.op, spec.model_extra or {}, STATE).config["lr"]
-    if not peak > 0:
+    main = _rule(spec.op, spec.model_extra or {}, STATE)
+    if not (peak := main.config["lr"]) > 0:
         raise InputError(f"should be greater than 0, got {peak}", place=f"{STATE}.lr")
-    rules = _rules(model, spec)
+    rules = _rules(model, spec, main)
+    differentiated = tuple(name for name, rule in rules.items() if rule.op is not hebbian.hebbian)
+    search = main if main.op is lbfgs.lbfgs else None
+    # Mixed precision is for the model. Sums of activity and the rules' own products stay float32.
+    full: Precision = "fp64" if precision == "fp64" else "fp32"
 
-    with Tracer(training=True, precision=precision, origin=Origin(STATE)).active() as recording:
-        scalar = TensorType(recording.float, ())
-        lr, count = recording.input("lr", scalar), recording.input("count", scalar)
-        types = {name: model.parameters[name].value.type for name in rules}
-        weights = {name: recording.input(name, type) for name, type in types.items()}
-        sums = {name: recording.input(f"gradient.{name}", type) for name, type in types.items()}
+    with Tracer(precision=full, origin=Origin(STATE)).active() as recording:
+        totals = {name: model.outputs[name].sum() for name in (LOSS_SUM, LOSS_COUNT)}
+        for name in (name for name in rules if name not in differentiated):
+            totals |= flatten(_activity(model, name, rules[name]), f"activity.{name}")
+    measured = select(replace(model, body=(*model.body, *recording.body), outputs=totals), totals)
 
-        count = T.where(count > 0, count, 1)
-        norm = T.sqrt(T.stack([(g * g).sum() for g in sums.values()]).sum()) / count
-        scale = 1 / count if clip is None else T.minimum(clip / (norm + 1e-6), 1) / count
-        outputs = {"gradient_norm": norm}
-        for name, rule in rules.items():
-            with scope(name, rule.op.id):
-                rate = lr if rule.config["lr"] == peak else lr * (rule.config["lr"] / peak)
-                outputs[name] = rule.op(
-                    weights[name], sums[name] * scale, **{**rule.config, "lr": rate}
+    with Tracer(training=True, precision=full, origin=Origin(STATE)).active() as recording:
+        if search:
+            _refuse_unsearchable(measured, spec, clip, precision)
+            outputs = _search_direction(model, search)
+        else:
+            outputs = _moved(measured, rules, differentiated, peak, clip)
+        return Update(
+            recording.finish(outputs), measured, differentiated, rules, peak, clip, search
+        )
+
+
+def _moved(
+    measured: Graph,
+    rules: Mapping[str, Rule],
+    differentiated: tuple[str, ...],
+    peak: float,
+    clip: float | None,
+) -> dict[str, Value]:
+    given = tracer().input
+    lr = given("lr", TensorType(tracer().float, ()))
+    totals = {name: given(name, value.type) for name, value in measured.outputs.items()}
+    weights = {name: given(name, measured.parameters[name].value.type) for name in rules}
+    sums = {name: given(f"gradient.{name}", weights[name].type) for name in differentiated}
+
+    count = T.where(totals[LOSS_COUNT] > 0, totals[LOSS_COUNT], 1).to(lr.dtype)
+    squares = [(g * g).sum() for g in sums.values()] or [T.constant(0.0)]
+    norm = T.sqrt(T.stack(squares).sum()) / count
+    scale = 1 / count if clip is None else T.minimum(clip / (norm + 1e-6), 1) / count
+    outputs = {"gradient_norm": norm}
+    for name, rule in rules.items():
+        with scope(name, rule.op.id):
+            rate = lr if rule.config["lr"] == peak else lr * (rule.config["lr"] / peak)
+            config: dict[str, Any] = {**rule.config, "lr": rate}
+            if name in sums:
+                outputs[name] = rule.op(weights[name], sums[name] * scale, **config)
+            else:
+                seen: Any = (
+                    totals.get(f"activity.{name}.{key}") for key in hebbian.Activity._fields
                 )
-        return Update(recording.finish(outputs), rules, peak, clip)
+                outputs[name] = hebbian.learn(weights[name], hebbian.Activity(*seen), **config)
+    return outputs
 
 
-def _rules(model: Graph, spec: OptimizerSpec) -> dict[str, Rule]:
-    shared = spec.model_extra or {}
-    rules = dict.fromkeys(model.trainable, _rule(spec.op, shared, STATE))
+def _activity(model: Graph, name: str, rule: Rule) -> hebbian.Activity:
+    """The sums over every use of the parameter as a linear layer's weight."""
+    weight = model.parameters[name].value
+    casts = (n for n in nodes(model.body) if n.operation.name == "cast" and weight in n.inputs)
+    forms = {weight, *(node.outputs[0] for node in casts)}
+    linear = (call for call in calls(model.body) if call.op == "projection.linear")
+    uses = [(c.tensors["x"], c.outputs[0]) for c in linear if c.tensors["weight"] in forms]
+    if not uses:
+        raise InputError(
+            f"hebbian moves only the weights of linear layers, and {name} is not one",
+            place=STATE,
+            hint="remove it, freeze it, or give it another rule: "
+            f"'+optimizer.groups.rest={{match: {name}, op: train.optimizer.adamw}}'",
+        )
+    for x, _ in uses:
+        if any(isinstance(size, Symbolic) for size in x.shape[1:-1]):
+            raise InputError(
+                f"{name} reads {show(x.shape)}, where hebbian would take padding for activity",
+                place=STATE,
+                hint="use it on layers whose input is [batch, features]",
+            )
+    xs, ys = (
+        [T.full_precision(v).reshape(-1, v.shape[-1]) for v in side]
+        for side in zip(*uses, strict=True)
+    )
+    return hebbian.activity(T.concat(xs, 0), T.concat(ys, 0), rule.config["rule"])
+
+
+def _search_direction(model: Graph, search: Rule) -> dict[str, Value]:
+    size = sum(model.parameters[name].value.type.size for name in model.trainable)
+    flat = TensorType(tracer().float, (size,))
+    weights, gradient = tracer().input("weights", flat), tracer().input("gradient", flat)
+    with scope("lbfgs", search.op.id):
+        direction, step = lbfgs.direction(weights, gradient, search.config["history_size"])
+    return {"direction": direction, "step": step}
+
+
+def _refuse_unsearchable(
+    measured: Graph, spec: OptimizerSpec, clip: float | None, precision: Precision
+) -> None:
+    """A line search compares losses, so one set of weights must always give one exact loss."""
+
+    def refusal(cause: str, way_out: str) -> InputError:
+        return InputError(
+            f"lbfgs {cause}", place=STATE, hint=f"{way_out}, or use another optimizer"
+        )
+
+    if random := next((node for node in nodes(measured.body) if node.random), None):
+        cause = f"needs a loss that is not random, but {random.origin} draws random numbers"
+        raise refusal(cause, "switch that off (a dropout of 0, say)")
+    if measured.updates:
+        cause = f"tries weights that it then rejects, which would change {min(measured.updates)}"
+        raise refusal(cause, "use a layer that keeps no running statistics")
+    if clip is not None:
+        raise refusal("needs the true gradient, not a clipped one", "set train.clip=null")
+    if precision == "bf16":
+        raise refusal("cannot compare losses in bf16", "set train.precision=fp32")
+    if groups := [key for key, group in spec.groups.items() if group]:
+        raise refusal("moves all weights together", f"set optimizer.groups.{groups[0]}=null")
+
+
+def _rules(model: Graph, spec: OptimizerSpec, main: Rule) -> dict[str, Rule]:
+    rules = dict.fromkeys(model.trainable, main)
+    places = {STATE: main}
     for key, group in spec.groups.items():
         if group is None:
             continue
-        place = f"{STATE}.groups.{key}"
-        rule = _rule(spec.op, {**shared, **(group.model_extra or {})}, place)
+        place, id = f"{STATE}.groups.{key}", group.op or spec.op
+        inherited = main.config if id == spec.op else {"lr": main.config["lr"]}
+        rule = places[place] = _rule(id, {**inherited, **(group.model_extra or {})}, place)
         with located(place):
+            if rule.op is lbfgs.lbfgs and main.op is not rule.op:
+                raise InputError("lbfgs moves all weights together, so no group can choose it")
             for name in covered(group.match, rules):
                 if group.ndim is None or model.parameters[name].value.ndim in group.ndim:
                     rules[name] = rule
+    for place, rule in places.items():
+        with located(f"{place}.exclude"):
+            covered(rule.config.get("exclude") or (), model.parameters)
     return rules
 
 

@@ -12,18 +12,16 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from plait.backends.interface import Backend, Executable, Gradient, Result
+from plait.backends.functional import FunctionalBackend, Pure
+from plait.backends.interface import Gradient, Result, coarse_length
 from plait.backends.interpreter import program
 from plait.backends.jax.primitives import PRIMITIVES
 from plait.backends.jax.traits import jax_traits
 from plait.errors import InputError
 from plait.ops.graph import Graph
 
-Pure = Callable[[Mapping[str, Array], Array], Result]
-"""Takes the arrays and a random key."""
 
-
-class JaxBackend(Backend):
+class JaxBackend(FunctionalBackend):
     def __init__(self, kind: str) -> None:
         try:
             self.target = jax.local_devices(backend=kind)[0]
@@ -50,42 +48,35 @@ class JaxBackend(Backend):
     def fetch(self, array: Array) -> NDArray[Any]:
         return np.array(array, np.float32 if array.dtype == jnp.bfloat16 else None)
 
-    def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    def bucket(self, length: int) -> int:
+        return coarse_length(length)
+
+    def stage(
+        self, function: Callable[..., Any], *, donate: bool = False, compiled: bool = True
+    ) -> Callable[..., Any]:
         # Excess precision would let XLA drop a rounding that the graph asks for.
         exact = {"xla_allow_excess_precision": False}
-        return self.settings()(jax.jit(function, compiler_options=exact, **options))
+        jitted = jax.jit(function, donate_argnums=(0,) if donate else (), compiler_options=exact)
+        return self.settings()(jitted)
 
-    def load(self, lowered: Graph, gradient: Gradient | None = None) -> Executable:
-        function = pure(lowered, gradient)
-        jitted = self.jit(lambda arrays, seed: function(arrays, jax.random.key(seed)))
-        names = tuple(lowered.sources)
+    def pure(self, lowered: Graph, gradient: Gradient | None = None) -> Pure:
+        run = program(lowered, PRIMITIVES)
 
-        def execute(arrays: Mapping[str, Array], seed: int) -> Result:
-            result = jitted({n: arrays[n] for n in names if n in arrays}, np.uint64(seed))
-            # JAX gives dictionaries back sorted.
-            return result._replace(outputs={n: result.outputs[n] for n in lowered.outputs})
+        def evaluate(arrays: Mapping[str, Array], key: Array) -> Result:
+            return Result.of(
+                lowered, run(arrays, jax.random.wrap_key_data(key, impl="threefry2x32"))
+            )
 
-        return execute
+        if gradient is None:
+            return evaluate
 
-    def bucket(self, length: int) -> int:
-        """The next of 16, 24, 32, 48, 64, 96 and so on: two compilations for each doubling."""
-        power = 1 << max(length - 1, 15).bit_length()
-        return power * 3 // 4 if 16 < length <= power * 3 // 4 else power
+        def differentiate(arrays: Mapping[str, Array], key: Array) -> Result:
+            def total(leaves: dict[str, Array]) -> tuple[Array, Result]:
+                result = evaluate({**arrays, **leaves}, key)
+                return result.outputs[gradient.of].sum(), result
 
+            found, result = jax.grad(total, has_aux=True)({n: arrays[n] for n in gradient.wrt})
+            # For a complex input, JAX's gradient is the conjugate of PyTorch's.
+            return result._replace(gradients={name: found[name].conj() for name in gradient.wrt})
 
-def pure(lowered: Graph, gradient: Gradient | None = None) -> Pure:
-    """The graph as a function that JAX can transform."""
-    run = program(lowered, PRIMITIVES)
-    if gradient is None:
-        return lambda arrays, key: Result.of(lowered, run(arrays, key))
-
-    def differentiate(arrays: Mapping[str, Array], key: Array) -> Result:
-        def total(leaves: dict[str, Array]) -> tuple[Array, Result]:
-            result = Result.of(lowered, run({**arrays, **leaves}, key))
-            return result.outputs[gradient.of].sum(), result
-
-        found, result = jax.grad(total, has_aux=True)({n: arrays[n] for n in gradient.wrt})
-        # For a complex input, JAX's gradient is the conjugate of PyTorch's.
-        return result._replace(gradients={name: found[name].conj() for name in gradient.wrt})
-
-    return differentiate
+        return differentiate

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.backends.interface import Backend, Executable, Gradient, Result
+from plait.backends.functional import FunctionalBackend, Pure
+from plait.backends.interface import Gradient, Result
 from plait.backends.interpreter import program
 from plait.backends.mlx.primitives import PRIMITIVES, mlx_dtype
 from plait.backends.mlx.traits import mlx_traits
@@ -17,7 +18,7 @@ from plait.errors import InputError
 from plait.ops.graph import Graph
 
 
-class MlxBackend(Backend):
+class MlxBackend(FunctionalBackend):
     def __init__(self, kind: str) -> None:
         if kind == "gpu" and not mx.metal.is_available():
             raise InputError(
@@ -35,26 +36,31 @@ class MlxBackend(Backend):
         with mx.stream(self.target):
             return np.array(array.astype(mx.float32) if array.dtype == mx.bfloat16 else array)
 
-    def load(self, lowered: Graph, gradient: Gradient | None = None) -> Executable:
-        run = program(lowered, PRIMITIVES)
+    def stage(
+        self, function: Callable[..., Any], *, donate: bool = False, compiled: bool = False
+    ) -> Callable[..., Any]:
+        run = mx.compile(function) if compiled else function
 
-        def differentiate(arrays: Mapping[str, mx.array], key: mx.array, of: Gradient) -> Result:
+        def staged(*arguments: Any) -> Any:
+            with mx.stream(self.target):
+                results = run(*arguments)
+                # MLX is lazy: without this, the pending work of a loop would grow without end.
+                mx.async_eval(*results)
+                return results
+
+        return staged
+
+    def pure(self, lowered: Graph, gradient: Gradient | None = None) -> Pure:
+        run = program(lowered, PRIMITIVES)
+        if not (gradient and gradient.wrt):
+            return lambda arrays, key: Result.of(lowered, run(arrays, key))
+
+        def differentiate(arrays: Mapping[str, mx.array], key: mx.array) -> Result:
             def total(leaves: dict[str, mx.array]) -> tuple[mx.array, ...]:
                 results = run({**arrays, **leaves}, key)
-                return Result.of(lowered, results).outputs[of.of].sum(), *results
+                return Result.of(lowered, results).outputs[gradient.of].sum(), *results
 
-            (_, *results), found = mx.value_and_grad(total)({n: arrays[n] for n in of.wrt})
+            (_, *results), found = mx.value_and_grad(total)({n: arrays[n] for n in gradient.wrt})
             return Result.of(lowered, results)._replace(gradients=found)
 
-        def execute(arrays: Mapping[str, mx.array], seed: int) -> Result:
-            with mx.stream(self.target):
-                key = mx.random.key(seed)
-                if gradient and gradient.wrt:
-                    result = differentiate(arrays, key, gradient)
-                else:
-                    result = Result.of(lowered, run(arrays, key))
-                # MLX is lazy: without this, the pending work of a loop would grow without end.
-                mx.async_eval(*result)
-                return result
-
-        return execute
+        return differentiate

@@ -11,4 +11,4 @@ _MISSING = dict.fromkeys(
 
 
 def mlx_traits() -> Traits:
-    return Traits("metal", missing_dtypes=_MISSING)
+    return Traits("metal", missing_dtypes=_MISSING, eager_only=("while",))

@@ -17,16 +17,23 @@ from plait.backends.torch.primitives import torch_dtype
 from plait.backends.torch.traits import torch_traits
 from plait.ops.graph import Graph, nodes
 
+_MAX_PINNED = 256 * 2**20
+
 
 class TorchBackend(Backend):
     def __init__(self, device: str) -> None:
         self.target = torch.device(device)
         self.traits = torch_traits(device)
         self.device = torch.cuda.get_device_name() if device == "cuda" else device
+        if device == "cuda":  # cuDNN would otherwise round a float32 convolution's inputs to TF32.
+            torch.backends.cudnn.allow_tf32 = False
 
     def place(self, array: NDArray[Any], dtype: str | None = None) -> Tensor:
         tensor = torch.from_numpy(np.array(array, order="C"))
-        return tensor.to(self.target, torch_dtype(dtype) if dtype else None)
+        tensor = tensor.to(torch_dtype(dtype)) if dtype else tensor
+        # From pinned memory the copy is queued, so the host prepares the next batch meanwhile.
+        pinned = self.target.type == "cuda" and tensor.nbytes <= _MAX_PINNED
+        return (tensor.pin_memory() if pinned else tensor).to(self.target, non_blocking=pinned)
 
     def fetch(self, array: Tensor) -> NDArray[Any]:
         dtype = torch.float32 if array.dtype == torch.bfloat16 else array.dtype

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 
 from torch import Tensor, nn
@@ -57,7 +57,9 @@ class Scope(nn.Module):
         known = {*kept, *(value for item in instructions for value in item.outputs)}
         read = (*(value for item in instructions for value in item.inputs), *results)
         self.arguments = tuple(value for value in dict.fromkeys(read) if value not in known)
-        self.routine = Routine((*self.arguments, *kept), instructions, results)
+        self.routine: Callable[..., tuple[Tensor, ...]] = Routine(
+            (*self.arguments, *kept), instructions, results
+        )
 
     def forward(self, frame: Frame, *arguments: Tensor) -> tuple[Tensor, ...]:
         return self.routine(frame, *arguments, *(self.weights if self.names else ()))

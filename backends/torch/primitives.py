@@ -25,6 +25,11 @@ def _source(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lowering
 
 
+def _table(value: Any, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+    # Made on a GPU directly, it would wait for all the work that is queued there.
+    return torch.tensor(value, dtype=dtype).to(device, non_blocking=True)
+
+
 def _cast(x: Tensor, *, dtype: str) -> Tensor:
     keeps_both_parts = dtype == "bool" or "complex" in dtype
     return (x.real if x.is_complex() and not keeps_both_parts else x).to(torch_dtype(dtype))
@@ -114,7 +119,7 @@ _SAME_NAME = (
 
 PRIMITIVES: Lowerings = {name: getattr(torch, name) for name in _SAME_NAME} | {
     "scalar": _source(lambda value, **options: torch.full((), value, **options)),
-    "table": _source(torch.tensor),
+    "table": _source(_table),
     "iota": _source(torch.arange),
     "uniform": _source(torch.rand),
     "normal": _source(torch.randn),

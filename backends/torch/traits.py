@@ -112,5 +112,12 @@ KERNELS = (
 )
 
 
+_SIGNED_OR_BYTES_ONLY = (
+    "add", "subtract", "negative", "absolute", "sign", "floor_divide", "maximum", "minimum", "less",
+    "less_equal", "shift_left", "shift_right", "max", "min", "take_along", "scatter_add", "put",
+)  # fmt: skip
+
+
 def torch_traits(name: str) -> Traits:
-    return Traits(name, KERNELS)
+    missing = dict.fromkeys(("uint16", "uint32", "uint64"), _SIGNED_OR_BYTES_ONLY)
+    return Traits(name, KERNELS, missing_for=missing, eager_only=("while", "grouped_matmul"))

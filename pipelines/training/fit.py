@@ -43,8 +43,8 @@ class Fit(Step, Training):
         scored = scoring_graph(graph, classes=False)
         check_feed(model, scored, data, TRAIN, *([VALIDATION] if self.eval_every else []))
         check_context(model, self.context, "train.context")
-        for part in (scored, update.graph):
-            traits_of(setting.backend).refuse_unsupported(part)
+        for part in (update.measured, update.graph):
+            traits_of(setting.backend).refuse_unsupported(part, compiled=self.compile)
         if self.checkpoint.source:
             with located("checkpoint.resume"):
                 check_resumable(find_checkpoint(self.checkpoint.source), model, self._end(setting))

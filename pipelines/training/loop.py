@@ -62,7 +62,7 @@ class Loop:
         self.model, self.start, self.end = model, start, end
         backend, window = learner.backend, settings.context or model.type.context
         self.examples = open_split(data, TRAIN, context=window)
-        self.feed = Feed(model.type, data.type, self.examples, backend.bucket)
+        self.feed = Feed(model.type, data.type, self.examples, learner.bucket)
         self.unit = "tokens" if "tokens" in data.type.columns else "examples"
         self.evaluator: Evaluator | None = None
         if settings.eval_every:

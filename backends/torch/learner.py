@@ -1,0 +1,141 @@
+"""Training with PyTorch: a module that holds the parameters, autograd, and fused AdamW."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from plait.backends.interface import Result, derive_seed
+from plait.backends.interpreter import Frame, bind_sizes
+from plait.backends.learner import Checks, Learner, MicroBatches, Totals
+from plait.backends.torch.backend import TorchBackend
+from plait.backends.torch.compilation import compile_scopes
+from plait.backends.torch.modules import Scope, build_module
+from plait.ops.catalogue import optimizers
+from plait.ops.graph import Arrays, Graph, nodes
+from plait.ops.update import LOSS_COUNT, LOSS_SUM, Update
+
+
+class TorchLearner(Learner):
+    backend: TorchBackend
+
+    def __init__(
+        self, backend: TorchBackend, update: Update, arrays: Arrays, *, compiled: bool = False
+    ) -> None:
+        super().__init__(backend, update, arrays, compiled=compiled)
+        self.lowered = backend.traits.lower(self.graph)
+        self.parameters = {
+            name: nn.Parameter(self.arrays[name], name in update.differentiated)
+            for name in self.graph.parameters
+        }
+        self.arrays.update(self.parameters)
+        self.module = self.build(self.lowered)
+        name_of = {value: name for name, value in self.lowered.sources.items()}
+        self._arguments = [name_of[value] for value in self.module.arguments]
+        self._random = any(node.random for node in nodes(self.lowered.body))
+
+        # The fused kernel takes its gradient scale in float32 only.
+        self._fused = all(
+            rule.op in (optimizers.adam, optimizers.adamw)
+            and self.arrays[name].dtype == torch.float32
+            for name, rule in update.rules.items()
+        )
+        self._rules = None if self._fused else backend.compile(update.graph)
+        self._groups: dict[int, list[str]] = {}
+        for name, rule in update.rules.items():
+            self._groups.setdefault(id(rule), []).append(name)
+
+    def build(self, lowered: Graph) -> Scope:
+        """One scope, so that the compiler sees the whole model. Sharding wants one a layer."""
+        module = build_module(replace(lowered, layers=()), self.parameters)
+        return compile_scopes(module) if self.compiled else module
+
+    def forward(self, batch: Mapping[str, NDArray[Any]], seed: int) -> Result:
+        if self._random:
+            torch.manual_seed(seed)
+        given = self.arrays | self.backend.feed(self.graph, batch)
+        frame = Frame(bind_sizes(self.lowered.inputs, given), self.backend.target)
+        return Result.of(self.lowered, self.module(frame, *[given[n] for n in self._arguments]))
+
+    def accumulate(self, micro_batches: MicroBatches, seed: int) -> tuple[Totals, Checks]:
+        totals: Totals = {}
+        checks = []
+        for index, batch in enumerate(micro_batches):
+            with torch.enable_grad():
+                result = self.forward(batch, derive_seed(seed, index))
+            if result.outputs[LOSS_SUM].requires_grad:
+                result.outputs[LOSS_SUM].backward()
+            self.arrays.update({name: state.detach() for name, state in result.updates.items()})
+            for name, output in result.outputs.items():
+                totals[name] = totals[name] + output.detach() if index else output.detach()
+            checks.append(tuple(part.detach() for part in result.checks))
+        for name in self.update.differentiated:
+            weight = self.parameters[name]
+            gradient, weight.grad = weight.grad, None
+            totals[f"gradient.{name}"] = torch.zeros_like(weight) if gradient is None else gradient
+        return totals, checks
+
+    @torch.no_grad()
+    def apply(self, totals: Totals, lr: float, seed: int) -> Tensor:
+        if self._rules is None:
+            return self._fused_adam(totals, lr)
+        rate = self.backend.feed(self.update.graph, {"lr": np.asarray(lr)})
+        result = self._rules(self.arrays | totals | rate, derive_seed(seed))
+        norm = result.outputs.pop("gradient_norm")
+        # State may be a view of the old weights, which are about to be overwritten.
+        held = {weight.data_ptr() for weight in self.parameters.values()}
+        self.arrays.update(
+            {n: x.clone() if x.data_ptr() in held else x for n, x in result.updates.items()}
+        )
+        for name, moved in result.outputs.items():
+            self.parameters[name].copy_(moved)
+        return norm
+
+    @torch.no_grad()
+    def assign(self, arrays: Arrays) -> None:
+        for name, array in arrays.items():
+            self.arrays[name].copy_(self.backend.place(array))
+
+    def _fused_adam(self, totals: Totals, lr: float) -> Tensor:
+        """What `update.graph` computes for Adam and AdamW, in place and in one pass."""
+        gradients = {name: totals[f"gradient.{name}"].contiguous() for name in self.update.rules}
+        count = torch.where(totals[LOSS_COUNT] > 0, totals[LOSS_COUNT], 1).float()
+        norm = _norm(list(gradients.values())) / count
+        clip = self.update.clip
+        divisor = count if clip is None else count * ((norm + 1e-6) / clip).clamp(min=1)
+        for names in self._groups.values():
+            rule = self.update.rules[names[0]]
+            means, squares, steps = (
+                [self.arrays[f"{optimizers.STATE}.{name}.{slot}"] for name in names]
+                for slot in ("exp_avg", "exp_avg_sq", "step")
+            )
+            adam(
+                [self.parameters[name] for name in names],
+                [gradients[name] for name in names],
+                means,
+                squares,
+                [],
+                list(torch.stack(steps).float()),
+                fused=True,
+                grad_scale=divisor,
+                decoupled_weight_decay=rule.op is optimizers.adamw,
+                amsgrad=False,
+                maximize=False,
+                **{**rule.config, "lr": lr * (rule.config["lr"] / self.update.lr)},
+            )
+            torch._foreach_add_(steps, 1)
+        return norm
+
+
+def _norm(tensors: list[Tensor]) -> Tensor:
+    if tensors[0].is_cuda:
+        return nn.utils.get_total_norm(tensors)
+    # On the CPU, vector_norm adds in one long chain, and loses digits on a large tensor.
+    return torch.stack([x.square().sum() for x in tensors]).sum().sqrt()

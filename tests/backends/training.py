@@ -1,0 +1,76 @@
+"""Small models, and a way to train them, for the tests of learners and optimizers."""
+
+import numpy as np
+
+from plait.backends.selection import open_learner
+from plait.ops import tensor as T
+from plait.ops.catalogue import objectives
+from plait.ops.catalogue.activation import gelu
+from plait.ops.catalogue.attention import sdpa
+from plait.ops.catalogue.embedding import token
+from plait.ops.catalogue.normalisation import layernorm
+from plait.ops.catalogue.probability import dropout
+from plait.ops.catalogue.projection import linear
+from plait.ops.sizes import symbol
+from plait.ops.tracing import trace
+from plait.ops.types import TensorType
+from plait.ops.update import OptimizerSpec, build_update
+
+BATCH, TIME = symbol("batch"), symbol("time")
+
+
+def classifier(precision="fp32", bias=True, p=0.0):
+    def model(x, label):
+        hidden = dropout(T.tanh(linear.at("up")(x, out_features=6, bias=bias)), p=p)
+        logits = linear.at("head")(hidden, out_features=3, bias=bias)
+        return {"loss": objectives.classification(logits, label).loss}
+
+    features = TensorType("float64" if precision == "fp64" else "float32", (BATCH, 4))
+    inputs = {"x": features, "label": TensorType("int64", (BATCH,))}
+    return trace(model, inputs, training=True, precision=precision)
+
+
+def labelled(seed, rows=16):
+    x = np.random.default_rng(seed).normal(size=(rows, 4)).astype(np.float32)
+    return {"x": x, "label": (x[:, 0] > 0).astype(np.int64) + (x[:, 1] > 0)}
+
+
+def decoder(precision="fp32", p=0.0):
+    def model(tokens, targets):
+        x = token.at("embed")(tokens, vocab_size=7, d_model=8, init_std=1.0)
+        q = linear.at("mix")(layernorm.at("norm")(x), out_features=8)[:, None]
+        x = dropout(x + gelu(sdpa(q, q, q, causal=True)[:, 0]), p=p)
+        logits = linear.at("head")(x, out_features=7)
+        return {"loss": objectives.language_model(logits, targets).loss}
+
+    ids = TensorType("int64", (BATCH, TIME))
+    return trace(model, {"tokens": ids, "targets": ids}, training=True, precision=precision)
+
+
+def text(seed, lengths=(1, 2, 9, 20)):
+    tokens = np.random.default_rng(seed).integers(7, size=(len(lengths), max(lengths)))
+    scored = np.arange(max(lengths)) < np.array(lengths)[:, None]
+    return {"tokens": tokens, "targets": np.where(scored, (tokens + 1) % 7, -100)}
+
+
+def learner_for(
+    backend, model, name, *, clip=None, precision="fp32", compiled=False, start=None, **config
+):
+    spec = OptimizerSpec(op=f"train.optimizer.{name}", **config)
+    update = build_update(model, spec, clip, precision)
+    arrays = model.initial_arrays(0) | update.graph.initial_arrays(0) | (start or {})
+    return open_learner(backend, model, update, arrays, compiled=compiled)
+
+
+def train(learner, batches, rows=None, first=0):
+    """Each update's loss sum, count and gradient norm."""
+    figures = []
+    for seed, batch in enumerate(batches, first):
+        size = len(next(iter(batch.values())))
+        starts = range(0, size, rows or size)
+        parts = [{key: x[i : i + (rows or size)] for key, x in batch.items()} for i in starts]
+        outcome = learner.step(parts, learner.update.lr, seed)
+        for checks in outcome.checks:
+            learner.backend.verify(learner.graph, checks)
+        figures.append([float(learner.backend.fetch(x)) for x in outcome[:3]])
+    return np.array(figures)
