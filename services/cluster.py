@@ -18,7 +18,7 @@ import psutil
 
 from plait.errors import InputError
 from plait.pipelines.manifest import Cluster
-from plait.services.privacy import environment, private_head, silence
+from plait.services.privacy import LOOPBACK, environment, private_head, silence
 
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 # Tasks pass small handles, never data.
@@ -42,13 +42,14 @@ def connected(settings: Cluster) -> Iterator[None]:
     if _already_connected():
         yield
     elif address := address_of(settings):
-        with _session(address=address):
+        on_loopback = address.startswith(("127.", "localhost:"))
+        with _session(LOOPBACK if on_loopback else {}, address=address):
             yield
     else:
         # Ray's socket paths go in here, and must stay under about 100 characters.
-        with TemporaryDirectory(prefix="plait-", dir="/tmp", ignore_cleanup_errors=True) as folder:
-            with _private(settings, Path(folder)):
-                yield
+        scratch = TemporaryDirectory(prefix="plait-", dir="/tmp", ignore_cleanup_errors=True)
+        with scratch as folder, _private(settings, Path(folder)):
+            yield
 
 
 def _already_connected() -> bool:
@@ -56,12 +57,18 @@ def _already_connected() -> bool:
 
 
 @contextmanager
-def _session(env: dict[str, str] | None = None, **options: Any) -> Iterator[None]:
+def _session(env: dict[str, str], **options: Any) -> Iterator[None]:
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        with environment(env or {}), warnings.catch_warnings(action="ignore"):
+        with environment(env), warnings.catch_warnings(action="ignore"):
             import ray
+            from ray._private import ray_constants
+            from ray._raylet import AuthenticationTokenLoader
 
+            # Ray reads these once, which in a long-lived program may have been before now.
+            if LOOPBACK.items() <= env.items():
+                ray_constants.ENABLE_RAY_CLUSTER = False
+            AuthenticationTokenLoader.instance().reset_cache()
             try:
                 ray.init(**_QUIET, **options)
             except ConnectionError as error:
@@ -76,10 +83,6 @@ def _session(env: dict[str, str] | None = None, **options: Any) -> Iterator[None
 
 @contextmanager
 def _private(settings: Cluster, folder: Path) -> Iterator[None]:
-    if "ray" in sys.modules:  # Imported by the calling program, too early to read the switch.
-        from ray._private import ray_constants
-
-        ray_constants.ENABLE_RAY_CLUSTER = False
     processes: list[psutil.Process] = []
     try:
         with _session(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import secrets
 import site
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ _SILENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
 }
+# Despite its name, this is what keeps Ray from trading 127.0.0.1 for the outward address on Linux.
+LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 def silence() -> None:
@@ -46,10 +49,13 @@ def private_head(folder: Path) -> dict[str, str]:
     skips that if its HOME holds a bootstrap file, so it gets a HOME of its own in `folder`.
     """
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (token := folder / "token").write_text(secrets.token_hex(32))
     return {
         **_SILENT,
+        **LOOPBACK,
+        # Other users of this machine can reach loopback too.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN_PATH": str(token),
         "HOME": str(folder),
         "PYTHONUSERBASE": site.getuserbase(),
-        # Despite its name, this is what keeps Ray on loopback on Linux too.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }

@@ -1,0 +1,77 @@
+"""A tiny experiment, and a way to run a manifest's steps in the test's own process."""
+
+import time
+
+from plait.api.composition import App
+from plait.errors import PlaitError
+from plait.pipelines.execution import execute
+from plait.pipelines.plan import compile_plan
+from plait.pipelines.scheduler import Scheduler
+from plait.pipelines.trial import Trial
+from plait.services.launch import open_store
+
+TEXT = "the quick brown fox jumps over the lazy dog.\n" * 60
+TINY = [
+    "experiment=char_lm",
+    "data.path=text.txt",
+    "model.layers=1",
+    "model.heads=2",
+    "model.width=16",
+    "model.context=8",
+    "train.steps=10",
+    "train.batch_size=4",
+    "train.schedule.warmup=2",
+    "train.log_every=1",
+    "train.eval_every=5",
+]
+
+
+class InlineExecutor:
+    """Runs each task as a plain function, when it is submitted."""
+
+    def __init__(self):
+        self.news = []
+
+    def start(self):
+        pass
+
+    def submit(self, task, rivals):
+        key = task.key.digest
+        try:
+            outcome = execute(task, lambda event: self.news.append((key, event)))
+        except PlaitError as error:
+            outcome = error
+        self.news.append((key, outcome))
+
+    def poll(self):
+        news, self.news = self.news, []
+        return news
+
+
+def run_inline(*overrides, may_fail=False):
+    """The finished trial, without Ray or MLflow. Use it with the `folder` fixture."""
+    trial = Trial(compile_plan(App().compose(overrides)))
+    scheduler = Scheduler(open_store(trial.plan), InlineExecutor())
+    scheduler.add(trial)
+    scheduler.run()
+    if trial.errors and not may_fail:
+        raise trial.errors[0]
+    return trial
+
+
+def states(result):
+    steps = result["steps"] if isinstance(result, dict) else result.result.to_json()["steps"]
+    return {name: step["state"] for name, step in steps.items()}
+
+
+def series(trial, metric, step="train"):
+    return {n: values[metric] for n, values in trial.records[step].series if metric in values}
+
+
+def wait_for(condition, seconds=180):
+    """The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+    return found
