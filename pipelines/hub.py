@@ -101,7 +101,7 @@ def resolve(source: str, revision: str = "main", kind: str = "model") -> Reposit
 
 def no_such_path(source: str) -> InputError:
     path = Path(source).expanduser()
-    beside = [p.name for p in path.parent.iterdir()] if path.parent.is_dir() else []
+    beside = [p.name for p in path.parent.glob("[!.]*")]
     where = "" if path.is_absolute() else f" (looked in {Path.cwd()})"
     return InputError(f"no such file or folder: {source}{where}", hint=suggest(path.name, beside))
 
