@@ -82,7 +82,8 @@ class Backend(ABC):
         for check in graph.checks:
             holds, details = next(rest), [next(rest) for _ in check.details]
             if not self.fetch(holds):
-                numbers = (str(self.fetch(d)[()]).removesuffix(".0") for d in details)
+                found = [self.fetch(detail).item() for detail in details]
+                numbers = (f"{n:.7g}" if isinstance(n, float) else n for n in found)
                 message = check.message.format(*numbers) if details else check.message
                 raise CheckError(message, place=str(check.origin))
 

@@ -16,7 +16,7 @@ from plait.ops.graph import Arrays, Graph
 from plait.ops.passes import fingerprint, select
 from plait.ops.registry import user_ops
 from plait.ops.schema import validate
-from plait.ops.sizes import symbol, symbols
+from plait.ops.sizes import Size, symbol, symbols
 from plait.ops.spec import ModelSpec
 from plait.ops.types import Precision
 from plait.pipelines.artifacts import Artifact
@@ -77,7 +77,7 @@ class RunGraph(Step):
     batch_size: PositiveInt = 64
     precision: Precision = "fp32"
     seed: NonNegativeInt | None = None
-    """By default the manifest's. Set it to share one simulation across a sweep of seeds."""
+    """By default the manifest's. Set it to simulate the same rows throughout a sweep of seeds."""
 
     def check(
         self, setting: Setting, model: Model | None = None, data: Dataset | None = None
@@ -102,7 +102,7 @@ class RunGraph(Step):
         graph = job.graph
         if self.rows:  # No input tells a simulation's batch size, so it is built in.
             sizes = {"batch": min(self.batch_size, self.rows)}
-            graph = select(job.model.graph(precision=self.precision, sizes=sizes), graph.outputs)
+            graph = select(self._graph(job.model, sizes), graph.outputs)
         if model:
             arrays = read_arrays(model.path / WEIGHTS_FILE, model.type.graph().variables)
         else:
@@ -161,6 +161,10 @@ class RunGraph(Step):
         spec = spec.model_copy(update={"settings": {**own.settings, **spec.settings}})
         return given.model_copy(update={"spec": spec})
 
+    def _graph(self, model: Model, sizes: Mapping[str, Size] | None) -> Graph:
+        place = "model" if self.spec is None else "spec"
+        return model.graph(precision=self.precision, sizes=sizes, place=place)
+
     def _job(self, setting: Setting, given: Model | None, data: Dataset | None) -> _Job:
         if data and self.rows:
             raise InputError("`rows` is for simulating, and cannot be set with an input `data`")
@@ -168,7 +172,7 @@ class RunGraph(Step):
             raise InputError("`keep` and `splits` need an input `data`")
         model = self._model(given)
         sizes = {"batch": symbol("batch")} if self.rows else None
-        whole = model.graph(precision=self.precision, sizes=sizes)
+        whole = self._graph(model, sizes)
         if given and self.spec:
             _check_weights(whole, given.graph(precision=self.precision))
         for name in self.outputs or ():

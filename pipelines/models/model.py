@@ -52,6 +52,7 @@ class Model(ArtifactType):
         precision: Precision = "fp32",
         sizes: Mapping[str, Size] | None = None,
         rewrites: Sequence[Rewrite] = (),
+        place: str = "model",
     ) -> Graph:
         """`sizes` may fix input axes such as `batch`. What is not known stays symbolic."""
         return build_graph(
@@ -60,6 +61,7 @@ class Model(ArtifactType):
             training=training,
             precision=precision,
             rewrites=rewrites,
+            place=place,
         )
 
     def settings(self) -> dict[str, Any]:
