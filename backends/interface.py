@@ -47,6 +47,7 @@ Executable: TypeAlias = Callable[[Mapping[str, Array], int], Result]
 
 class Backend(ABC):
     traits: Traits
+    framework: str
     device: str
     """The device really in use, in words."""
 

@@ -11,12 +11,24 @@ from numpy.typing import NDArray
 
 from plait.backends.call import trace_call
 from plait.backends.interface import Backend, Executable, Gradient
+from plait.backends.selection import open_learner
+from plait.backends.traits import Kernel
 from plait.ops import tensor as T
+from plait.ops.catalogue import objectives
+from plait.ops.catalogue.activation import gelu
+from plait.ops.catalogue.attention import sdpa
+from plait.ops.catalogue.embedding import token
+from plait.ops.catalogue.normalisation import layernorm
+from plait.ops.catalogue.projection import linear
 from plait.ops.examples import Example, examples
 from plait.ops.graph import Arrays, Graph, nodes
+from plait.ops.passes import lower
 from plait.ops.registry import Op
-from plait.ops.tracing import Tracer
-from plait.ops.types import Precision, is_complex, is_float, rank
+from plait.ops.sizes import symbol
+from plait.ops.tracing import Tracer, trace
+from plait.ops.types import Precision, TensorType, is_complex, is_float, rank
+from plait.ops.update import OptimizerSpec, build_update
+from plait.ops.value import Value
 
 PROBE = "(probe)"
 """A randomly weighted sum of every float output, so that one gradient tests them all."""
@@ -81,6 +93,48 @@ def disagreements(case: Case, backend: Backend, reference: Backend) -> list[str]
     if _varies(expected) and not _varies(found):
         problems.append("every seed gave the same result")
     return problems
+
+
+def kernels_in(case: Case, backend: Backend) -> set[Kernel]:
+    operations = (node.operation for node in nodes(backend.traits.lower(case.graph).body))
+    return {operation for operation in operations if isinstance(operation, Kernel)}
+
+
+def kernel_disagreements(case: Case, backend: Backend) -> list[str]:
+    """Between the backend's native kernels and their expansions, on the same device."""
+    if case.random or not (kernels := kernels_in(case, backend)):
+        return []
+    expanded = case.observe(backend, backend.load(lower(case.graph), case.gradient))
+    return list(differences(case.observe(backend), expanded, max(k.tolerance for k in kernels)))
+
+
+def training_disagreements(backend: Backend, reference: Backend) -> list[str]:
+    """After five clipped AdamW updates of a small decoder, in two micro-batches each."""
+    model = small_decoder()
+    update = build_update(model, OptimizerSpec.model_validate({"lr": 0.01}), clip=0.5)
+    batches = np.random.default_rng(0).integers(7, size=(5, 2, 3, 9))
+
+    def trained(backend: Backend) -> Arrays:
+        arrays = model.initial_arrays(0) | update.graph.initial_arrays(0)
+        learner = open_learner(backend, model, update, arrays)
+        for seed, batch in enumerate(batches):
+            learner.step([{"tokens": x[:, :-1], "targets": x[:, 1:]} for x in batch], 0.01, seed)
+        return learner.snapshot()
+
+    return list(differences(trained(backend), trained(reference)))
+
+
+def small_decoder(precision: Precision = "fp32") -> Graph:
+    """One attention layer over 7 tokens."""
+
+    def model(tokens: Value, targets: Value) -> dict[str, objectives.Tally]:
+        x = token.at("embed")(tokens, vocab_size=7, d_model=8, init_std=1.0)
+        q = linear.at("mix")(layernorm.at("norm")(x), out_features=8)[:, None]
+        logits = linear.at("head")(x + gelu(sdpa(q, q, q, causal=True)[:, 0]), out_features=7)
+        return {"loss": objectives.language_model(logits, targets).loss}
+
+    ids = TensorType("int64", (symbol("batch"), symbol("time")))
+    return trace(model, {"tokens": ids, "targets": ids}, training=True, precision=precision)
 
 
 def differences(found: Arrays, expected: Arrays, tolerance: float = TOLERANCE) -> Iterator[str]:

@@ -6,10 +6,11 @@ import importlib
 import platform
 import runpy
 import sys
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 
-from plait.backends.choice import DEVICES, BackendChoice
+from plait.backends.choice import DEVICES, BackendChoice, BackendName
 from plait.backends.functional import FunctionalBackend, FunctionalLearner
 from plait.backends.interface import Backend
 from plait.backends.jax.traits import jax_traits
@@ -75,12 +76,12 @@ def open_backend(choice: BackendChoice) -> Backend:
     return TorchBackend(choice.name)
 
 
-def survey() -> dict[BackendChoice, Backend | InputError]:
+def survey(names: Iterable[BackendName] = DEVICES) -> dict[BackendChoice, Backend | InputError]:
     """Every backend on every kind of device: opened, or the reason why it cannot be."""
     choices = [
         BackendChoice.model_validate({"name": name, "device": device})
-        for name, devices in DEVICES.items()
-        for device in devices
+        for name in names
+        for device in DEVICES[name]
     ]
     found: dict[BackendChoice, Backend | InputError] = {}
     # Accelerators first, or JAX would already be kept on the host.

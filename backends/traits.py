@@ -10,6 +10,8 @@ from plait.ops.graph import Call, Graph, Node, nodes
 from plait.ops.passes import lower
 from plait.ops.primitives.declaration import Count, Retains, keeps_inputs, nothing, per_output
 from plait.ops.registry import find_op
+from plait.ops.sizes import Size
+from plait.ops.types import is_float
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +58,18 @@ class Kernel:
             tuple(replace(value, id=-value.id) for value in call.outputs),
             call.origin,
         )
+
+
+def one_float_type(call: Call) -> str | None:
+    dtypes = {value.dtype for name, value in call.tensors.items() if name != "mask"}
+    if len(dtypes) > 1 or not is_float(dtypes.pop()):
+        return "the inputs are not all of one float type"
+    return None
+
+
+def attention_flops(node: Node) -> Size:
+    q, k = node.inputs[:2]
+    return 2 * k.shape[2] * (q.type.size + node.outputs[0].type.size)
 
 
 @dataclass(frozen=True)

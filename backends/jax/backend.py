@@ -22,6 +22,8 @@ from plait.ops.graph import Graph
 
 
 class JaxBackend(FunctionalBackend):
+    framework = f"JAX {jax.__version__}"
+
     def __init__(self, kind: str) -> None:
         try:
             self.target = jax.local_devices(backend=kind)[0]

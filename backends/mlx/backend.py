@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from importlib.metadata import version
 from typing import Any
 
 import mlx.core as mx
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from plait.backends.functional import FunctionalBackend, Pure
 from plait.backends.interface import Gradient, Result
 from plait.backends.interpreter import program
+from plait.backends.mlx.kernels import KERNELS
 from plait.backends.mlx.primitives import PRIMITIVES, mlx_dtype
 from plait.backends.mlx.traits import mlx_traits
 from plait.errors import InputError
@@ -19,6 +21,8 @@ from plait.ops.graph import Graph
 
 
 class MlxBackend(FunctionalBackend):
+    framework = f"MLX {version('mlx')}"
+
     def __init__(self, kind: str) -> None:
         if kind == "gpu" and not mx.metal.is_available():
             raise InputError(
@@ -51,7 +55,7 @@ class MlxBackend(FunctionalBackend):
         return staged
 
     def pure(self, lowered: Graph, gradient: Gradient | None = None) -> Pure:
-        run = program(lowered, PRIMITIVES)
+        run = program(lowered, {**PRIMITIVES, **KERNELS})
         if not (gradient and gradient.wrt):
             return lambda arrays, key: Result.of(lowered, run(arrays, key))
 

@@ -2,13 +2,50 @@
 
 from __future__ import annotations
 
-from plait.backends.traits import Traits
+from dataclasses import replace
 
-# Apple's GPUs have no doubles, and on the host MLX computes their exp and sin in float32.
+from plait.backends.traits import Kernel, Traits, attention_flops, one_float_type
+from plait.ops.graph import Call, nodes
+
+# Apple's GPUs have no doubles, and on the host MLX computes some of them in float32.
 _MISSING = dict.fromkeys(
     ("float64", "complex128"), "use float32 (train.precision=fp32), or the cpu or xla backend"
 )
 
 
+def _attention_guard(call: Call) -> str | None:
+    q, k, v = (call.tensors[name] for name in "qkv")
+    if any(node.random for node in nodes(call.body)):
+        return "MLX's attention has no dropout"
+    if q.shape[0] != k.shape[0] or k.shape[:2] != v.shape[:2] or q.shape[1] == 1 != k.shape[1]:
+        return "the batch or head axes broadcast"
+    if call.config["causal"] and q.shape[2] != k.shape[2]:
+        return "some query might see no key"
+    return one_float_type(call)
+
+
+_ATTENTION = Kernel(
+    "attention.sdpa",
+    ("q", "k", "v"),
+    ("causal", "scale"),
+    settled=("dropout",),
+    guard=_attention_guard,
+    matmul_flops=attention_flops,
+)
+
+KERNELS = (
+    Kernel(
+        "math.layernorm",
+        ("x", "weight", "bias"),
+        ("eps",),
+        settled=("affine", "bias", "init"),
+        guard=one_float_type,
+    ),
+    Kernel("math.rmsnorm", ("x", "weight"), ("eps",), ("affine", "init"), one_float_type),
+    _ATTENTION,
+    replace(_ATTENTION, name="attention.gqa"),
+)
+
+
 def mlx_traits() -> Traits:
-    return Traits("metal", missing_dtypes=_MISSING, eager_only=("while",))
+    return Traits("metal", KERNELS, _MISSING, eager_only=("while",))

@@ -21,6 +21,8 @@ _MAX_PINNED = 256 * 2**20
 
 
 class TorchBackend(Backend):
+    framework = f"PyTorch {torch.__version__}"
+
     def __init__(self, device: str) -> None:
         self.target = torch.device(device)
         self.traits = torch_traits(device)

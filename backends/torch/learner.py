@@ -90,10 +90,9 @@ class TorchLearner(Learner):
         result = self._rules(self.arrays | totals | rate, derive_seed(seed))
         norm = result.outputs.pop("gradient_norm")
         # State may be a view of the old weights, which are about to be overwritten.
-        held = {weight.data_ptr() for weight in self.parameters.values()}
-        self.arrays.update(
-            {n: x.clone() if x.data_ptr() in held else x for n, x in result.updates.items()}
-        )
+        held = {weight.untyped_storage() for weight in self.parameters.values()}
+        for name, state in result.updates.items():
+            self.arrays[name] = state.clone() if state.untyped_storage() in held else state
         for name, moved in result.outputs.items():
             self.parameters[name].copy_(moved)
         return norm

@@ -4,18 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from plait.backends.traits import Kernel, Traits
+from plait.backends.traits import Kernel, Traits, attention_flops, one_float_type
 from plait.ops.graph import Call, Node
 from plait.ops.primitives.declaration import keeps_other_factor, keeps_output, per_input
 from plait.ops.sizes import Size
 from plait.ops.types import is_float
-
-
-def one_float_type(call: Call) -> str | None:
-    dtypes = {value.dtype for name, value in call.tensors.items() if name != "mask"}
-    if len(dtypes) > 1 or not is_float(dtypes.pop()):
-        return "the inputs are not all of one float type"
-    return None
 
 
 def _attention_guard(call: Call) -> str | None:
@@ -42,11 +35,6 @@ def _learns_from_the_batch(call: Call) -> str | None:
     return one_float_type(call) if "weight" in call.tensors else "it is not affine, or not training"
 
 
-def _attention_flops(node: Node) -> Size:
-    q, k = node.inputs[:2]
-    return 2 * k.shape[2] * (q.type.size + node.outputs[0].type.size)
-
-
 def _linear_flops(node: Node) -> Size:
     return 2 * node.outputs[0].type.size * node.inputs[0].shape[-1]
 
@@ -64,7 +52,7 @@ _ATTENTION = Kernel(
     ("q", "k", "v", "mask"),
     ("causal", "dropout", "scale", "random"),
     guard=_attention_guard,
-    matmul_flops=_attention_flops,
+    matmul_flops=attention_flops,
 )
 
 KERNELS = (

@@ -11,6 +11,7 @@ from plait.errors import InputError, PlaitError, suggest
 COMMANDS = {
     "run": "run a manifest",
     "plan": "check and cost a manifest without running it",
+    "doctor": "say which backends work here, and check them",
     "ui": "open MLflow on this project's runs",
 }
 

@@ -136,6 +136,7 @@ CORNERS = [
     case("solve", T.solve, floats([0, 2, 1], [1, 0, 0], [3, 1, 4]), normal(2, 3, 2)),
     case("fft", spectrum, normal(2, 6), normal(6)),
     case("complex input", lambda z: z * z, (normal(3) + 1j * normal(3)).astype(np.complex64)),
+    case("grouped", T.grouped_matmul, normal(9, 3), normal(4, 2, 3), np.array([0, 0, 0, 0, 2, 3, 3, 3, 3])),
     convolution((2, 4, 9), (6, 2, 3), stride=[2], padding=[3], dilation=[2], groups=2),
     convolution((1, 4, 6, 5), (4, 1, 3, 2), stride=[2, 1], padding=[1, 0], dilation=[1, 2], groups=4),
     convolution((2, 2, 7, 6), (3, 2, 2, 3), stride=[3, 2], padding=[0, 2], dilation=[2, 1]),

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from plait.backends.call import call
-from plait.backends.parity import differences
+from plait.backends.parity import differences, small_decoder
 from plait.errors import InputError
 from plait.ops.catalogue import objectives
 from plait.ops.catalogue.projection import linear
 from plait.ops.tracing import trace
 from plait.ops.types import TensorType
 from tests.backends.devices import CPU, on_every_backend
-from tests.backends.training import BATCH, classifier, decoder, labelled, learner_for, train
+from tests.backends.training import BATCH, classifier, labelled, learner_for, train
 
 BATCHES = [labelled(seed) for seed in range(20)]
 READOUT = {"readout": {"match": ["head", "**.bias"], "op": "train.optimizer.sgd", "lr": 0.5}}
@@ -70,4 +70,4 @@ def test_what_hebbian_cannot_move_is_refused():
         learner_for(CPU, classifier(), "hebbian")
     rest = {"rest": {"match": ["embed", "norm", "**.bias"], "op": "train.optimizer.sgd"}}
     with pytest.raises(InputError, match="would take padding for activity"):
-        learner_for(CPU, decoder(), "hebbian", groups=rest)
+        learner_for(CPU, small_decoder(), "hebbian", groups=rest)

@@ -1,27 +1,30 @@
 import itertools
 import shutil
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from plait.backends.interface import coarse_length
-from plait.backends.parity import differences
+from plait.backends.parity import differences, small_decoder
 from plait.errors import CheckError, InputError
-from plait.ops import Init, State, parameter
+from plait.ops import Init, State, Value, parameter
 from plait.ops import tensor as T
 from plait.ops.catalogue import objectives
+from plait.ops.catalogue.optimizers import Rate, sgd
 from plait.ops.tracing import trace
 from plait.ops.types import TensorType
 from tests.backends.devices import BACKENDS, CPU, host, on_every_backend, on_other_backends
-from tests.backends.training import BATCH, classifier, decoder, labelled, learner_for, text, train
+from tests.backends.training import BATCH, classifier, labelled, learner_for, text, train
 
 TEXTS = [text(seed) for seed in range(6)]
 GROUPS = {"vectors": {"ndim": [1], "weight_decay": 0.0, "lr": 0.02}}
 
 
 def adamw(backend, model=None, **options):
-    return learner_for(backend, model or decoder(), "adamw", lr=0.01, clip=0.5, **options)
+    return learner_for(backend, model or small_decoder(), "adamw", lr=0.01, clip=0.5, **options)
 
 
 def one_weight(loss):
@@ -34,7 +37,7 @@ def one_weight(loss):
 @on_every_backend
 @pytest.mark.parametrize("rows", [1, 3])
 def test_micro_batches_do_not_change_training(backend, rows):
-    whole, split = (learner_for(b, decoder(), "sgd", lr=0.5) for b in (CPU, backend))
+    whole, split = (learner_for(b, small_decoder(), "sgd", lr=0.5) for b in (CPU, backend))
     figures = train(split, TEXTS[:3], rows)
     assert list(figures[:, 1]) == [32] * 3
     assert figures == pytest.approx(train(whole, TEXTS[:3]), rel=1e-5)
@@ -62,7 +65,7 @@ def test_training_goes_on_under_another_backend_and_back(backend):
 
 @on_every_backend
 def test_transposed_weights_move_as_contiguous_ones_do(backend):
-    start = {name: np.asfortranarray(x) for name, x in decoder().initial_arrays(0).items()}
+    start = {name: np.asfortranarray(x) for name, x in small_decoder().initial_arrays(0).items()}
     learner, reference = adamw(backend, start=start), adamw(CPU)
     train(learner, TEXTS[:3]), train(reference, TEXTS[:3])
     assert not list(differences(learner.snapshot(), reference.snapshot()))
@@ -73,7 +76,9 @@ def test_transposed_weights_move_as_contiguous_ones_do(backend):
 @pytest.mark.parametrize("device", [label for label in BACKENDS if label in ("cpu", "cuda")])
 def test_fused_adam_is_the_rule_as_written(device, name, clip):
     backend = BACKENDS[device]
-    learner = learner_for(backend, decoder(), name, clip=clip, weight_decay=0.3, groups=GROUPS)
+    learner = learner_for(
+        backend, small_decoder(), name, clip=clip, weight_decay=0.3, groups=GROUPS
+    )
     rules = backend.compile(learner.update.graph)
     for batch, lr in zip(TEXTS, itertools.cycle([0.01, 0.003]), strict=False):
         totals, _ = learner.accumulate([batch], 0)
@@ -85,7 +90,7 @@ def test_fused_adam_is_the_rule_as_written(device, name, clip):
 
 @on_every_backend
 def test_bf16_keeps_float32_weights_and_stays_near_the_float32_curve(backend):
-    learner = adamw(backend, decoder("bf16"), precision="bf16")
+    learner = adamw(backend, small_decoder("bf16"), precision="bf16")
     losses, exact = train(learner, TEXTS)[:, 0], train(adamw(CPU), TEXTS)[:, 0]
     assert 1e-5 < np.abs(losses / exact - 1).max() < 1e-2
     assert all("float32" in str(learner.arrays[name].dtype) for name in learner.graph.trainable)
@@ -94,7 +99,7 @@ def test_bf16_keeps_float32_weights_and_stays_near_the_float32_curve(backend):
 @on_other_backends
 def test_fp64_agrees_to_twelve_digits_or_is_refused(backend):
     def run(backend):
-        return train(adamw(backend, decoder("fp64"), precision="fp64"), TEXTS)
+        return train(adamw(backend, small_decoder("fp64"), precision="fp64"), TEXTS)
 
     if "float64" in backend.traits.missing_dtypes:
         with pytest.raises(InputError, match=r"(?s)has no float64.*train\.precision=fp32"):
@@ -125,6 +130,19 @@ def test_model_state_advances_with_each_micro_batch(backend, rows):
     learner = learner_for(backend, one_weight(counting), "sgd")
     train(learner, [{"x": np.ones(3)}] * 2, rows)
     assert learner.snapshot()["calls"] == (6 if rows else 2)
+
+
+@on_every_backend
+def test_a_rule_of_ones_own_can_remember_the_old_weights(backend):
+    def remembering(w: Value, g: Value, *, lr: Rate = 1.0) -> Value:
+        State("before", w.shape).assign(w)
+        return w - lr * g
+
+    declared = replace(sgd, function=remembering)
+    with mock.patch("plait.ops.update.find_op", return_value=declared):
+        learner = learner_for(backend, one_weight(T.multiply), "remembering")
+    train(learner, [{"x": np.ones(1)}] * 2)
+    assert learner.snapshot() == {"w": -2, "optimizer.w.before": -1}
 
 
 @on_every_backend
@@ -180,7 +198,7 @@ def test_buckets_are_few_and_pad_by_under_a_half():
 
 @pytest.mark.skipif("cuda" not in BACKENDS, reason="needs a CUDA GPU")
 def test_a_cuda_update_never_waits_for_the_device():
-    learner = adamw(BACKENDS["cuda"], decoder("bf16"), precision="bf16")
+    learner = adamw(BACKENDS["cuda"], small_decoder("bf16"), precision="bf16")
     learner.step(TEXTS[:2], 0.01, 0)
     torch.cuda.set_sync_debug_mode("error")
     try:

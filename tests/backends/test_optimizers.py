@@ -86,6 +86,7 @@ def mixed(w):
 
 
 MATRICES = {"up.weight": True, "up.bias": False, "head.weight": True, "head.bias": False}
+VECTORS = {"ndim": [1], "op": "train.optimizer.sgd", "lr": 0.3}
 HEAVY = {"momentum": 0.9, **DECAYED}
 ORACLES = {
     "sgd": ({}, torch_rule("SGD", lr=0.01)),
@@ -93,7 +94,7 @@ ORACLES = {
     "adam": (DECAYED, torch_rule("Adam", **DECAYED)),
     "adamw": ({}, torch_rule("AdamW")),
     "adamw clipped, with sgd for vectors": (
-        {"clip": 0.3, "groups": {"v": {"ndim": [1], "op": "train.optimizer.sgd", "lr": 0.3}}, **DECAYED},
+        {"clip": 0.3, "groups": {"vectors": VECTORS}, **DECAYED},
         partial(by_torch, mixed, clip=0.3),
     ),
     "adamax": ({"weight_decay": 0.1}, torch_rule("Adamax", weight_decay=0.1)),
@@ -110,7 +111,9 @@ ORACLES = {
     "lamb": (DECAYED, optax_rule("lamb", learning_rate=0.02, weight_decay=0.1)),
     "lamb excluding all": ({"exclude": "**", **DECAYED}, torch_rule("Adam", lr=0.02, eps=1e-6)),
     "muon": ({"exclude": ["head"], **DECAYED}, torch_muon("match_rms_adamw")),
-    "muon original": ({"exclude": "head", "adjust_lr": "original", **DECAYED}, torch_muon("original")),
+    "muon original": (
+        {"exclude": "head", "adjust_lr": "original", **DECAYED}, torch_muon("original")
+    ),
 }  # fmt: skip
 
 

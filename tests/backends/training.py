@@ -5,10 +5,6 @@ import numpy as np
 from plait.backends.selection import open_learner
 from plait.ops import tensor as T
 from plait.ops.catalogue import objectives
-from plait.ops.catalogue.activation import gelu
-from plait.ops.catalogue.attention import sdpa
-from plait.ops.catalogue.embedding import token
-from plait.ops.catalogue.normalisation import layernorm
 from plait.ops.catalogue.probability import dropout
 from plait.ops.catalogue.projection import linear
 from plait.ops.sizes import symbol
@@ -16,7 +12,7 @@ from plait.ops.tracing import trace
 from plait.ops.types import TensorType
 from plait.ops.update import OptimizerSpec, build_update
 
-BATCH, TIME = symbol("batch"), symbol("time")
+BATCH = symbol("batch")
 
 
 def classifier(precision="fp32", bias=True, p=0.0):
@@ -33,18 +29,6 @@ def classifier(precision="fp32", bias=True, p=0.0):
 def labelled(seed, rows=16):
     x = np.random.default_rng(seed).normal(size=(rows, 4)).astype(np.float32)
     return {"x": x, "label": (x[:, 0] > 0).astype(np.int64) + (x[:, 1] > 0)}
-
-
-def decoder(precision="fp32", p=0.0):
-    def model(tokens, targets):
-        x = token.at("embed")(tokens, vocab_size=7, d_model=8, init_std=1.0)
-        q = linear.at("mix")(layernorm.at("norm")(x), out_features=8)[:, None]
-        x = dropout(x + gelu(sdpa(q, q, q, causal=True)[:, 0]), p=p)
-        logits = linear.at("head")(x, out_features=7)
-        return {"loss": objectives.language_model(logits, targets).loss}
-
-    ids = TensorType("int64", (BATCH, TIME))
-    return trace(model, {"tokens": ids, "targets": ids}, training=True, precision=precision)
 
 
 def text(seed, lengths=(1, 2, 9, 20)):
