@@ -21,6 +21,9 @@ tracking:
   uri: null  # MLFLOW_TRACKING_URI, or else the SQLite file in PLAIT_HOME
   experiment: plait
 
+objective: {metric: validation/loss, goal: null}  # what ranks the trials of a sweep
+search: null
+
 train:
   steps: 600
   batch_size: 12

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     ConfigDict,
@@ -12,7 +13,9 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
+    StrictInt,
     field_validator,
+    model_validator,
 )
 
 from plait.backends.choice import BackendChoice
@@ -59,6 +62,59 @@ class Tracking(Config):
     experiment: str = Field("plait", min_length=1)
 
 
+class Objective(Config):
+    """What ranks the trials of a sweep or a search."""
+
+    metric: str = "validation/loss"
+    goal: Literal["min", "max"] | None = None
+    """By default `max` for an accuracy or an F1, and `min` for anything else."""
+
+    @property
+    def minimised(self) -> bool:
+        return self.goal == "min" if self.goal else not re.search("accuracy|f1", self.metric)
+
+
+class Range(Config):
+    """Of integers, if both ends are written as integers."""
+
+    low: StrictInt | float
+    high: StrictInt | float
+    log: bool = False
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Range:
+        if self.low >= self.high or (self.log and self.low <= 0):
+            raise ValueError("needs low < high, and with log, low > 0")
+        return self
+
+
+class Search(Config):
+    space: dict[str, Range | Annotated[list[Any], Field(min_length=1)]] = Field(min_length=1)
+    """For each key to override, a range or a list of choices."""
+    trials: PositiveInt = 16
+    concurrent: PositiveInt = 2
+    """Trials in a round."""
+    random_trials: PositiveInt = 4
+    """How many must finish before sampling adapts and stopping begins."""
+    early_stopping: bool = True
+    patience: NonNegativeInt = 0
+    """No trial is stopped before this update."""
+    seed: NonNegativeInt = 0
+
+    @field_validator("space", mode="before")
+    @classmethod
+    def _dotted(cls, space: Any) -> Any:
+        """An override can only write `optimizer.lr` as nested mappings."""
+        if not isinstance(space, dict):
+            return space
+        flat = {}
+        for key, value in space.items():
+            nested = isinstance(value, dict) and not value.keys() & Range.model_fields.keys()
+            inner = cls._dotted(value).items() if nested else ()
+            flat |= {f"{key}.{k}": v for k, v in inner} if nested else {key: value}
+        return flat
+
+
 class Manifest(Config):
     """Its other keys are sections, such as `data` and `train`, that steps take as their `base`."""
 
@@ -71,6 +127,8 @@ class Manifest(Config):
     backend: BackendChoice = BackendChoice()
     cluster: Cluster = Cluster()
     tracking: Tracking = Tracking()
+    objective: Objective = Objective()
+    search: Search | None = None
     steps: dict[Name, StepSpec | None] = Field(min_length=1)
     """A null step is left out."""
 

@@ -13,7 +13,8 @@ from plait.pipelines.files import read_json, write_json, write_text
 from plait.pipelines.home import home
 
 State = Literal["waiting", "running", "ran", "cached", "failed", "skipped"]
-Status = Literal["running", "finished", "failed", "killed"]
+Status = Literal["running", "finished", "failed", "killed", "stopped"]
+"""`stopped` is a trial that a search gave up on."""
 
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
 

@@ -24,6 +24,9 @@ class Executor(Protocol):
     def submit(self, task: Task, rivals: int) -> None:
         """`rivals` is how many backend steps, this one included, may want to run at once."""
 
+    def cancel(self, key: str) -> None:
+        """No more news of the task is wanted."""
+
     def poll(self) -> Iterable[tuple[str, Event | Record | PlaitError]]:
         """Wait briefly, and give news by key: a task's events, and last its record or error."""
 
@@ -48,10 +51,17 @@ class Scheduler:
         self._ready: deque[tuple[Trial, str]] = deque()
         self._waiting: dict[str, list[tuple[Trial, str]]] = {}
         self._made: dict[str, Record] = {}
+        self._to_stop: list[Trial] = []
 
     def add(self, trial: Trial) -> None:
         self.trials.append(trial)
+        if trial.errors:
+            trial.end("failed")
         self._ready += [(trial, name) for name, p in trial.plan.steps.items() if not p.inputs]
+
+    def stop(self, trial: Trial) -> None:
+        """Give a trial up at the next opportunity. An observer may call this."""
+        self._to_stop.append(trial)
 
     def run(self) -> None:
         while self._ready or self._waiting:
@@ -62,10 +72,14 @@ class Scheduler:
         while self._ready:
             trial, name = self._ready.popleft()
             try:
-                self._start(trial, name)
+                if trial.running:
+                    self._start(trial, name)
             except PlaitError as error:
                 trial.fail(name, error)
+            self._drop_stopped()
         for key, news in self.executor.poll() if self._waiting else ():
+            if key not in self._waiting:
+                continue  # The last words of a cancelled task.
             if isinstance(news, Record):
                 self._made[key] = news
                 for order, (trial, name) in enumerate(self._waiting.pop(key)):
@@ -75,8 +89,18 @@ class Scheduler:
                 for trial, name in self._waiting.pop(key):
                     trial.fail(name, news)
             else:
-                for trial, name in self._waiting.get(key, ()):
+                for trial, name in self._waiting[key]:
                     trial.tell(name, news)
+        self._drop_stopped()
+
+    def _drop_stopped(self) -> None:
+        while self._to_stop:
+            self._to_stop.pop().end("stopped")
+            for key, waiting in list(self._waiting.items()):
+                waiting[:] = [(trial, name) for trial, name in waiting if trial.running]
+                if not waiting:
+                    del self._waiting[key]
+                    self.executor.cancel(key)
 
     def _start(self, trial: Trial, name: str) -> None:
         task = task_for(trial.plan, name, trial.records, self.store)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from plait.errors import PlaitError
 from plait.pipelines.context import Event, Metrics, Note
@@ -29,8 +30,10 @@ class Observer:
 
 
 class Trial:
-    def __init__(self, plan: Plan, observers: Sequence[Observer] = ()) -> None:
-        self.plan, self.observers = plan, list(observers)
+    def __init__(self, plan: Plan, output: Path | None = None, varied: Sequence[str] = ()) -> None:
+        """`output` is for its `result.json`; `varied` sets it apart from the rest of a sweep."""
+        self.plan, self.output, self.varied = plan, output, tuple(varied)
+        self.observers: list[Observer] = []
         self.result = RunResult(steps={n: StepResult(p.step.op) for n, p in plan.steps.items()})
         self.records: dict[str, Record] = {}
         self.errors: list[PlaitError] = []
@@ -89,9 +92,8 @@ class Trial:
         self.result.status = status
         for name in [name for name in self.plan.steps if name in self._open]:
             self._open.remove(name)
-            self._change(
-                name, "failed" if self.result.steps[name].state == "running" else "skipped"
-            )
+            cut_short = self.result.steps[name].state == "running" and status != "stopped"
+            self._change(name, "failed" if cut_short else "skipped")
         for observer in self.observers:
             observer.on_end(self)
 

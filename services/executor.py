@@ -53,6 +53,13 @@ class RayExecutor(ExitStack):
     def submit(self, task: Task, rivals: int) -> None:
         self._launch(_Attempt(task, request_for(task.planned, self._nodes(), rivals)))
 
+    def cancel(self, key: str) -> None:
+        import ray
+
+        for ref in [r for r, attempt in self._running.items() if attempt.task.key.digest == key]:
+            del self._running[ref]
+            ray.cancel(ref, force=True)
+
     def poll(self) -> Iterator[tuple[str, Event | Record | PlaitError]]:
         import ray
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 
 from plait.backends.selection import require
@@ -15,10 +14,12 @@ from plait.pipelines.home import home
 from plait.pipelines.plan import Plan
 from plait.pipelines.scheduler import Scheduler
 from plait.pipelines.store import Store
+from plait.pipelines.sweep import Sweep
 from plait.pipelines.trial import Observer, Trial
 from plait.services import cluster
 from plait.services.executor import RayExecutor
 from plait.services.tracking.client import tracking_uri
+from plait.services.tracking.parent import ParentRun
 from plait.services.tracking.tracker import Tracker
 from plait.services.tracking.writer import Writer
 
@@ -41,32 +42,58 @@ class _RunIndex(Observer):
             trial.result.save()
 
 
-def launch(trials: Sequence[tuple[Trial, Path | None]]) -> None:
-    """Each trial comes with the folder for its `result.json`.
+class Launch(ExitStack):
+    """Ray and MLflow for the length of a `with` block. Leaving it gives every run its status.
 
     A step's failure is left in its trial; only an interruption or a fault of the launch raises.
     """
-    plans = [trial.plan for trial, _ in trials]
-    if cluster.is_private(plans[0].manifest.cluster):
-        _require_backends(plans)
-    writer = Writer(tracking_uri(plans[0].manifest.tracking))
-    try:
-        with _sigterm_interrupts(), closing(writer), RayExecutor(plans) as executor:
-            scheduler = Scheduler(open_store(plans[0]), executor)
-            for trial, _ in trials:
-                trial.observers += [Tracker(writer, trial), _RunIndex()]
-                scheduler.add(trial)
-            try:
-                scheduler.run()
-            except BaseException as error:
-                for trial, _ in trials:
-                    trial.end("killed" if isinstance(error, KeyboardInterrupt) else "failed")
-                raise
-    finally:
-        for trial, output in trials:
-            trial.result.save(output)
-    if writer.failure and not any(writer.failure in trial.errors for trial, _ in trials):
-        raise writer.failure
+
+    def __init__(self, plans: Sequence[Plan], sweep: Sweep | None = None) -> None:
+        super().__init__()
+        self._plans, self._sweep = plans, sweep
+        if cluster.is_private(plans[0].manifest.cluster):
+            _require_backends(plans)
+
+    def __enter__(self) -> Launch:
+        plan = self._plans[0]
+        store = open_store(plan)
+        self._writer = Writer(tracking_uri(plan.manifest.tracking))
+        self._parent = self._sweep and ParentRun(self._writer, self._sweep)
+        # They unwind in reverse: statuses go out first, since a stopped job has only seconds left.
+        self.enter_context(_sigterm_interrupts())
+        self._scheduler = Scheduler(store, self.enter_context(RayExecutor(self._plans)))
+        self.push(self._conclude)
+        return self
+
+    def run(self, trials: Sequence[Trial]) -> None:
+        for trial in trials:
+            tracker = Tracker(self._writer, trial, self._parent and self._parent.id)
+            trial.observers += [tracker, _RunIndex()]
+            self._scheduler.add(trial)
+        self._scheduler.run()
+
+    def stop(self, trial: Trial) -> None:
+        self._scheduler.stop(trial)
+
+    def _conclude(self, kind: object, error: BaseException | None, trace: object) -> None:
+        trials = self._scheduler.trials
+        killed = isinstance(error, KeyboardInterrupt)
+        for trial in trials:
+            trial.end("killed" if killed else "failed")
+        if self._sweep and self._parent:
+            failed = error or any(trial.errors for trial in trials)
+            self._sweep.status = "killed" if killed else "failed" if failed else "finished"
+            self._parent.close()
+        try:
+            self._writer.close()
+        finally:
+            for trial in trials:
+                trial.result.save(trial.output)
+            if self._sweep:
+                self._sweep.save()
+        failure = self._writer.failure
+        if failure and not error and not any(failure in trial.errors for trial in trials):
+            raise failure
 
 
 def _require_backends(plans: Sequence[Plan]) -> None:

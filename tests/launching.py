@@ -43,6 +43,9 @@ class InlineExecutor:
             outcome = error
         self.news.append((key, outcome))
 
+    def cancel(self, key):
+        pass
+
     def poll(self):
         news, self.news = self.news, []
         return news

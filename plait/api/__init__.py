@@ -7,20 +7,42 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait.api.composition import App
+from plait.api.sweeps import plan_grid, plan_search, run_sweep
 from plait.pipelines.plan import compile_plan
 from plait.pipelines.preview import preview
+from plait.pipelines.sweep import Sweep
 from plait.pipelines.trial import Trial
-from plait.services.launch import launch, open_store
+from plait.services.launch import Launch, open_store
 
 
-def run(overrides: Sequence[str] | str = (), *, config_dir: str | None = None) -> dict[str, Any]:
-    """Run a manifest, and give what its `result.json` holds. A failed step raises its error."""
-    source, output = App(config_dir).job(_listed(overrides))
-    trial = Trial(compile_plan(source))
-    launch([(trial, output)])
-    if trial.errors:
-        raise trial.errors[0]
-    return trial.result.to_json()
+def run(
+    overrides: Sequence[str] | str = (), *, multirun: bool = False, config_dir: str | None = None
+) -> dict[str, Any]:
+    """Run a manifest, and give what its `result.json` holds.
+
+    A failed step raises its error. In a sweep or a search it does not: read each trial's status.
+    """
+    app = App(config_dir)
+    work = prepare(app, _listed(overrides), multirun)
+    if isinstance(work, Sweep):
+        run_sweep(app, work)
+        return work.to_json()
+    with Launch([work.plan]) as launch:
+        launch.run([work])
+    if work.errors:
+        raise work.errors[0]
+    return work.result.to_json()
+
+
+def prepare(app: App, overrides: Sequence[str], multirun: bool) -> Trial | Sweep:
+    """Compose and check all that a launch is to run."""
+    if multirun:
+        return plan_grid(app, overrides)
+    source, output = app.job(overrides)
+    compiled = compile_plan(source)
+    return (
+        plan_search(app, compiled, output) if compiled.manifest.search else Trial(compiled, output)
+    )
 
 
 def plan(overrides: Sequence[str] | str = (), *, config_dir: str | None = None) -> dict[str, Any]:

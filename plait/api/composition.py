@@ -70,6 +70,14 @@ class App:
             done = self.hydra.run(self.config_name, current_job, list(overrides))
             return done.return_value
 
+    def jobs(self, overrides: Sequence[str]) -> tuple[list[tuple[Composed, Path]], Path]:
+        """A job for each combination of a sweep's values, and the folder that holds theirs."""
+        with self.errors():
+            batches = self.hydra.multirun(self.config_name, current_job, list(overrides))
+            done = [job for batch in batches for job in batch]
+            folder = Path(done[0].hydra_cfg.hydra.sweep.dir).absolute()
+            return [job.return_value for job in done], folder
+
     @contextmanager
     def errors(self) -> Iterator[None]:
         """Put Hydra's and OmegaConf's complaints as Plait's."""

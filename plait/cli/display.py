@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from plait.pipelines.context import Event, Note, Progress
@@ -67,6 +66,25 @@ class PlainLines(Observer):
         print(f"[{self._label}{name}] {printable(text).rstrip()}", flush=True)
 
 
+class SweepLines(PlainLines):
+    """One trial's share of a sweep's output. Steps that another trial runs for it are left out."""
+
+    def __init__(self, trial: Trial) -> None:
+        super().__init__(f"{' '.join(trial.varied)}: " if trial.varied else "")
+
+    def on_state(self, trial: Trial, name: str) -> None:
+        if trial.result.steps[name].reason and trial.result.steps[name].state != "skipped":
+            super().on_state(trial, name)
+
+    def on_event(self, trial: Trial, name: str, event: Event) -> None:
+        if trial.result.steps[name].reason:
+            super().on_event(trial, name, event)
+
+    def on_end(self, trial: Trial) -> None:
+        cached = all(step.state == "cached" for step in trial.result.steps.values())
+        self._say("trial", "cached" if cached else trial.result.status)
+
+
 class LiveTable(PlainLines):
     """Only notes are printed as lines; they scroll above the table."""
 
@@ -110,14 +128,14 @@ def open_display(trial: Trial) -> Iterator[None]:
         yield
 
 
-def print_summary(trial: Trial, output: Path) -> None:
+def print_summary(trial: Trial) -> None:
     result = trial.result
     print(f"\n{trial.plan.name}: {result.status}")
     metrics = result.to_json()["metrics"]
     width = max(map(len, metrics), default=0)
     for name, value in metrics.items():
         print(f"  {printable(name):<{width}}  {number(value)}")
-    print(f"\nrun id   {result.run_id}\nresult   {output / 'result.json'}\nopen it  plait ui")
+    print(f"\nrun id   {result.run_id}\nresult   {trial.output}/result.json\nopen it  plait ui")
 
 
 def number(value: float) -> str:

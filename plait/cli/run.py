@@ -8,11 +8,14 @@ from collections.abc import Sequence
 
 from hydra._internal.utils import get_args_parser
 
+from plait.api import prepare
 from plait.api.composition import App
-from plait.cli.display import open_display, print_summary
-from plait.pipelines.plan import compile_plan
+from plait.api.sweeps import run_sweep
+from plait.cli.display import SweepLines, open_display, print_summary
+from plait.cli.leaderboard import print_leaderboard
+from plait.pipelines.sweep import Sweep
 from plait.pipelines.trial import Trial
-from plait.services.launch import launch
+from plait.services.launch import Launch
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -23,17 +26,35 @@ def main(arguments: Sequence[str]) -> int:
     with app.errors():
         if _described(app, parser, args):
             return 0
-    source, output = app.job(args.overrides)
-    trial = Trial(compile_plan(source))
+    work = prepare(app, args.overrides, args.multirun)
+    return _sweep(app, work) if isinstance(work, Sweep) else _single(work)
+
+
+def _single(trial: Trial) -> int:
     try:
-        with open_display(trial):
-            launch([(trial, output)])
+        with open_display(trial), Launch([trial.plan]) as launch:
+            launch.run([trial])
     finally:
         if trial.result.run_id:
-            print_summary(trial, output)
+            print_summary(trial)
     for error in dict.fromkeys(trial.errors):
         print(f"error: {error}", file=sys.stderr)
     return max((error.exit_status for error in trial.errors), default=0)
+
+
+def _sweep(app: App, sweep: Sweep) -> int:
+    try:
+        run_sweep(app, sweep, lambda trial: trial.observers.append(SweepLines(trial)))
+    finally:
+        if sweep.run_id:
+            print_leaderboard(sweep)
+    failed = [trial for trial in sweep.trials if trial.errors]
+    for trial in failed:
+        for error in trial.errors:
+            print(f"error: [{' '.join(trial.varied)}] {error}", file=sys.stderr)
+    if failed and len(failed) == len(sweep.trials):
+        return min(error.exit_status for trial in failed for error in trial.errors)
+    return 1 if failed else 0
 
 
 def _described(app: App, parser: argparse.ArgumentParser, args: argparse.Namespace) -> bool:

@@ -18,7 +18,7 @@ from plait.services.privacy import silence
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-_LONGEST_KEY, LONGEST_VALUE = 250, 6000
+_LONGEST_KEY, _LONGEST_VALUE = 250, 6000
 
 
 def tracking_uri(settings: Tracking | None = None) -> str:
@@ -62,6 +62,12 @@ def valid_key(name: str) -> str:
     if cleaned == name and len(name) <= _LONGEST_KEY:
         return name
     return f"{cleaned[: _LONGEST_KEY - 7]}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+
+
+def fitted(value: str) -> str:
+    """MLflow would cut a long value without a sign."""
+    mark = " ... (cut; see the run's artifacts)"
+    return value if len(value) <= _LONGEST_VALUE else value[: _LONGEST_VALUE - len(mark)] + mark
 
 
 def _setting_up() -> FileLock:

@@ -6,7 +6,7 @@ import json
 import platform
 import shlex
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from plait.pipelines.keys import plait_digest, version_of
@@ -20,7 +20,7 @@ _STRUCTURE = ("graph", "definitions", "inputs", "outputs", "tie")
 def params(plan: Plan) -> dict[str, str]:
     """The settings that people compare, under the names that override them."""
     source = plan.source
-    left_out = {"name", "steps", "tracking", "cluster"}
+    left_out = {"name", "steps", "tracking", "cluster", "objective"}
     settings = {key: value for key, value in source.values.items() if key not in left_out}
     if isinstance(train := settings.get("train"), dict):  # It repeats two other sections.
         settings["train"] = {k: v for k, v in train.items() if v != settings.get(k)}
@@ -33,13 +33,13 @@ def params(plan: Plan) -> dict[str, str]:
     return dict(_leaves(settings, ""))
 
 
-def tags(plan: Plan) -> dict[str, str]:
+def tags(plan: Plan, overrides: Sequence[str]) -> dict[str, str]:
     versions = {f"version.{name}": version_of(name) for name in _DISTRIBUTIONS}
     found = {
         **versions,
         "version.python": platform.python_version(),
         "plait.code": plait_digest()[:16],
-        "plait.overrides": shlex.join(plan.source.overrides),
+        "plait.overrides": shlex.join(overrides),
         "mlflow.source.name": "plait run",
         "mlflow.source.type": "LOCAL",
     }

@@ -6,6 +6,7 @@ import json
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,7 @@ from plait.pipelines.artifacts import ATTACHMENTS
 from plait.pipelines.context import Event, Facts, Metrics
 from plait.pipelines.trial import Observer, Trial
 from plait.services.tracking import provenance
-from plait.services.tracking.client import LONGEST_VALUE, experiment_id, valid_key
+from plait.services.tracking.client import experiment_id, fitted, valid_key
 from plait.services.tracking.writer import Writer
 
 if TYPE_CHECKING:
@@ -25,8 +26,8 @@ _PARAMS_A_BATCH, _METRICS_A_BATCH = 100, 900
 
 
 class Tracker(Observer):
-    def __init__(self, writer: Writer, trial: Trial) -> None:
-        self._writer = writer
+    def __init__(self, writer: Writer, trial: Trial, parent: Future[str] | None = None) -> None:
+        self._writer, self._parent = writer, parent
         self._points: deque[tuple[str, float, int, int]] = deque()
         self._tags: deque[tuple[str, str]] = deque()
         self._latest: dict[str, tuple[int, float]] = {}
@@ -61,17 +62,23 @@ class Tracker(Observer):
             client.log_text(run, json.dumps(trial.result.to_json(), indent=2), "result.json")
 
         self._write(finish)
-        self._write(lambda client, run: client.set_terminated(run, trial.result.status.upper()))
+        status = trial.result.status
+        self._write(lambda client, run: client.set_tag(run, "plait.status", status))
+        mlflow_status = "KILLED" if status == "stopped" else status.upper()
+        self._write(lambda client, run: client.set_terminated(run, mlflow_status))
 
     def _open(self, client: MlflowClient, trial: Trial) -> str:
         from mlflow.entities import Param
 
         plan = trial.plan
         experiment = experiment_id(client, plan.manifest.tracking.experiment)
-        tags = {key: _fitted(value) for key, value in provenance.tags(plan).items()}
-        run = client.create_run(experiment, tags=tags, run_name=plan.name).info.run_id
+        tags = {k: fitted(v) for k, v in provenance.tags(plan, plan.source.overrides).items()}
+        if self._parent:
+            tags["mlflow.parentRunId"] = self._parent.result()
+        name = " ".join((plan.name, *trial.varied))
+        run = client.create_run(experiment, tags=tags, run_name=name).info.run_id
         trial.result.run_id = run
-        params = [Param(valid_key(k), _fitted(v)) for k, v in provenance.params(plan).items()]
+        params = [Param(valid_key(k), fitted(v)) for k, v in provenance.params(plan).items()]
         for start in range(0, len(params), _PARAMS_A_BATCH):
             client.log_batch(run, params=params[start : start + _PARAMS_A_BATCH])
         client.log_text(run, OmegaConf.to_yaml(plan.source.values), "manifest.yaml")
@@ -91,7 +98,7 @@ class Tracker(Observer):
         self._write(self._flush)
 
     def _tag(self, step: str, tags: Mapping[str, str]) -> None:
-        self._tags += [(valid_key(f"steps.{step}.{k}"), _fitted(v)) for k, v in tags.items()]
+        self._tags += [(valid_key(f"steps.{step}.{k}"), fitted(v)) for k, v in tags.items()]
         self._write(self._flush)
 
     def _flush(self, client: MlflowClient, run: str) -> None:
@@ -108,9 +115,3 @@ class Tracker(Observer):
 
     def _write(self, call: Callable[[MlflowClient, str], object]) -> None:
         self._writer.submit(lambda client: call(client, self._run.result()))
-
-
-def _fitted(value: str) -> str:
-    """MLflow would cut a long value without a sign."""
-    mark = " ... (cut; see the run's artifacts)"
-    return value if len(value) <= LONGEST_VALUE else value[: LONGEST_VALUE - len(mark)] + mark

@@ -1,0 +1,88 @@
+"""Launches that have several trials: a grid given with `-m`, or a search given in the manifest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from plait.api.composition import App
+from plait.errors import InputError, PlaitError
+from plait.pipelines.manifest import Composed
+from plait.pipelines.plan import Plan, compile_plan
+from plait.pipelines.sweep import Sweep, varied
+from plait.pipelines.trial import Trial
+from plait.services.launch import Launch
+
+Watch = Callable[[Trial], None]
+"""Called with each trial before it starts, to add observers."""
+
+
+def plan_grid(app: App, overrides: Sequence[str]) -> Sweep:
+    """Every trial is checked before any is run."""
+    jobs, output = app.jobs(overrides)
+    own = varied([source.overrides for source, _ in jobs])
+    trials = [
+        Trial(_compiled(source, differs), output=folder, varied=differs)
+        for (source, folder), differs in zip(jobs, own, strict=True)
+    ]
+    manifests = [trial.plan.manifest for trial in trials]
+    if any(manifest.search for manifest in manifests):
+        raise InputError("a search chooses its own trials", place="search", hint="leave out -m")
+    for key in ("cluster", "tracking", "objective", "store"):
+        if any(getattr(m, key, None) != getattr(manifests[0], key, None) for m in manifests):
+            raise InputError("must be the same for all trials of a sweep", place=key)
+    return Sweep(trials[0].plan, output, tuple(overrides), trials)
+
+
+def plan_search(app: App, plan: Plan, output: Path) -> Sweep:
+    from plait.pipelines.search import extremes
+
+    assert plan.manifest.search
+    for own in extremes(plan.manifest.search):
+        _compiled(app.compose([*plan.source.overrides, *own]), own)
+    return Sweep(plan, output, plan.source.overrides)
+
+
+def run_sweep(app: App, sweep: Sweep, watch: Watch = lambda trial: None) -> None:
+    """Failures are left in the trials."""
+    with Launch([trial.plan for trial in sweep.trials] or [sweep.plan], sweep) as launch:
+        if sweep.plan.manifest.search:
+            _search(app, sweep, launch, watch)
+        else:
+            for trial in sweep.trials:
+                watch(trial)
+            launch.run(sweep.trials)
+
+
+def _search(app: App, sweep: Sweep, launch: Launch, watch: Watch) -> None:
+    from plait.pipelines.search import Searcher
+
+    assert sweep.plan.manifest.search
+    searcher = Searcher(sweep.plan.manifest.search, sweep.objective)
+    while asked := searcher.ask():
+        trials = [_searched(app, sweep, own) for own in asked]
+        for trial in trials:
+            watch(trial)
+        searcher.watch(trials, launch.stop)
+        launch.run(trials)
+        searcher.tell(trials)
+
+
+def _searched(app: App, sweep: Sweep, own: Sequence[str]) -> Trial:
+    source = app.compose([*sweep.overrides, *own, "search=null"])
+    output = sweep.output / str(len(sweep.trials))
+    try:
+        trial = Trial(compile_plan(source), output=output, varied=tuple(own))
+    except InputError as error:  # One point inside the ranges, such as heads that do not divide.
+        trial = Trial(sweep.plan, output=output, varied=tuple(own))
+        trial.errors.append(error)
+    sweep.trials.append(trial)
+    return trial
+
+
+def _compiled(source: Composed, own: Sequence[str]) -> Plan:
+    try:
+        return compile_plan(source)
+    except PlaitError as error:
+        error.message += f" (with {' '.join(own)})" if own else ""
+        raise

@@ -1,0 +1,32 @@
+"""The table that ends a sweep."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from plait.cli.display import number, printable
+from plait.pipelines.sweep import Standing, Sweep
+
+
+def print_leaderboard(sweep: Sweep) -> None:
+    objective, ranking = sweep.objective, sweep.ranking()
+    better = "lower" if objective.minimised else "higher"
+    rows = [("#", "settings", f"{objective.metric} ({better} is better)", "trials")]
+    rows += [_row(rank, standing) for rank, standing in enumerate(ranking, 1)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print(f"\n{sweep.plan.name}: {sweep.status}")
+    for row in rows:
+        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+    reported = {name for trial in sweep.trials for name in trial.result.metrics}
+    if reported and objective.metric not in reported:
+        print(f"  To rank them, set objective.metric to one of: {', '.join(sorted(reported))}")
+    print(f"\nrun id   {sweep.run_id}\nresult   {sweep.output / 'result.json'}\nopen it  plait ui")
+
+
+def _row(rank: int, standing: Standing) -> tuple[str, str, str, str]:
+    score = "-" if standing.mean is None else number(standing.mean)
+    if standing.deviation is not None:
+        score += f" +/- {standing.deviation:.2g}"
+    trials = ", ".join(f"{n} {status}" for status, n in Counter(standing.statuses).items())
+    place = "-" if standing.mean is None else str(rank)
+    return place, printable(standing.settings) or "(all)", score, trials
