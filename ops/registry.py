@@ -95,7 +95,7 @@ class Op(Generic[P, R]):
                 else:
                     args.append(inputs.get(p.name, p.default))
             with current.within(body=body, learned=learned):
-                result = self.function(*args, **keywords)  # type: ignore[call-arg]
+                result = self.function(*args, **keywords)
             outputs = tuple(flatten(result).values())
             if not outputs:
                 raise InputError(f"returned {result!r} where tensors were expected")
@@ -150,8 +150,15 @@ def bind_inputs(
     declared: Sequence[inspect.Parameter], args: Sequence[Any], keywords: Mapping[str, Any]
 ) -> dict[str, Any]:
     signature = inspect.Signature([p.replace(annotation=p.empty) for p in declared])
+    # YAML gives inputs all by position or all by name, so `*inputs` can be named too, as a list.
+    spread = {
+        p.name: tuple(given) if isinstance(given := keywords[p.name], list | tuple) else (given,)
+        for p in declared
+        if p.kind == p.VAR_POSITIONAL and p.name in keywords and not args
+    }
     try:
-        return dict(signature.bind(*args, **keywords).arguments)
+        rest = {name: given for name, given in keywords.items() if name not in spread}
+        return {**signature.bind(*args, **rest).arguments, **spread}
     except TypeError as error:
         raise InputError(f"wrong inputs: {error}", hint=f"it takes {signature}") from None
 

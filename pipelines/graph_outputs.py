@@ -121,9 +121,9 @@ def check_constant(graph: Graph, name: str) -> None:
 def rows_of(outputs: Arrays, batch: Arrays, stored: Mapping[str, Stored]) -> Iterator[Arrays]:
     """The rows of a batch's outputs, without their padding."""
     masks = {
-        name: outputs[how.output_mask] if how.output_mask else batch[how.data_mask]
+        name: (outputs if how.output_mask else batch)[mask]
         for name, how in stored.items()
-        if how.output_mask or how.data_mask
+        if (mask := how.output_mask or how.data_mask)
     }
     for i in range(len(outputs[next(iter(stored))])):
         yield {

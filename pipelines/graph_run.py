@@ -97,7 +97,7 @@ class RunGraph(Step):
         model: Artifact[Model] | None = None,
         data: Artifact[Dataset] | None = None,
     ) -> Dataset:
-        job = self._job(context, model and model.type, data and data.type)
+        job = self._job(context, model.type if model else None, data.type if data else None)
         seed = context.seed if self.seed is None else self.seed
         graph = job.graph
         if self.rows:  # No input tells a simulation's batch size, so it is built in.

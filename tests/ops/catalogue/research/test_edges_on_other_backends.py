@@ -1,4 +1,4 @@
-"""Empty and refused inputs, where frameworks are most apt to differ or to raise their own errors."""
+"""Empty and refused inputs, where frameworks are apt to differ or to raise their own errors."""
 
 import numpy as np
 import pytest

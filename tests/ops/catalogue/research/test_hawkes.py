@@ -1,8 +1,10 @@
+"""That maximising the likelihood recovers planted parameters is tested with the experiment."""
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from scipy import integrate, optimize, stats
+from scipy import integrate, stats
 
 from plait import call
 from plait.backends.call import trace_call
@@ -87,20 +89,6 @@ def test_the_likelihood_is_one_loop_with_nothing_quadratic():
 
     assert len(sizes(10)) == len(sizes(1000))
     assert max(sizes(1000)) == 1001
-
-
-def test_maximising_the_likelihood_recovers_planted_parameters():
-    planted = np.array([0.5, 0.8, 1.6])
-    times, _, mask = call("hawkes.simulate", *planted, horizon=30, batch=1000, max_events=150)
-
-    def cost(logs):
-        given = times, 30, *map(np.asarray, np.exp(logs)), None, mask
-        found = gradients("hawkes.log_likelihood", *given)
-        slope = np.array([found[name] for name in ("mu", "alpha", "beta")]) * np.exp(logs)
-        return -call("hawkes.log_likelihood", *given).mean(), -slope / len(times)
-
-    fit = optimize.minimize(cost, np.zeros(3), jac=True, method="L-BFGS-B", tol=1e-7)
-    np.testing.assert_allclose(np.exp(fit.x), planted, rtol=0.1)
 
 
 @pytest.mark.parametrize(

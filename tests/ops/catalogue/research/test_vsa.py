@@ -4,6 +4,9 @@ from scipy import linalg, stats
 from scipy.spatial.distance import cdist
 
 from plait import call
+from plait.ops.assembly import build_graph
+from plait.ops.spec import ModelSpec
+from tests.backends.devices import CPU
 from tests.ops.catalogue.research.oracles import all_finite, close, gradients, refuses
 
 RNG = np.random.default_rng(0)
@@ -38,6 +41,14 @@ def test_bundling_is_a_weighted_sum_in_any_order():
     close(call("vsa.bundle", [1, -1, -1], [-1, -1, 3], normalize="sign"), [1, -1, 1])
     close(call("vsa.bundle", np.zeros((0, 7))), np.zeros(7))
     refuses("weights must be .* with n = 2", "vsa.bundle", A, B, weights=C)
+
+
+def test_yaml_can_name_the_vectors_beside_their_weights():
+    node = {"op": "vsa.bundle", "in": {"vectors": ["a", "b"], "weights": "w"}}
+    inputs = {"a": {"shape": [7]}, "b": {"shape": [7]}, "w": {"shape": [2]}}
+    spec = ModelSpec(inputs=inputs, graph={"y": node}, outputs={"y": "y"})
+    found = CPU.run(build_graph(spec, precision="fp64"), {"a": A, "b": B, "w": np.array([2, -1])})
+    close(found["y"], 2 * A - B)
 
 
 def test_a_bundle_resembles_each_of_its_parts():
