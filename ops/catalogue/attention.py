@@ -59,7 +59,7 @@ def sdpa(
         scores = masking.apply(scores, mask)
     if causal:
         scores = T.where(distances(*scores.shape[-2:]) >= 0, scores, -math.inf)
-    if mask is None and not (causal and q.shape[-2] != k.shape[-2]):
+    if k.shape[2] == 0 or (mask is None and not (causal and q.shape[2] != k.shape[2])):
         weights = probability.softmax(scores)
     else:
         blind = T.equal(scores.max(-1, keepdim=True), -math.inf)

@@ -8,12 +8,15 @@ from pydantic import Field
 
 from plait.ops import Value, op, training
 from plait.ops import tensor as T
+from plait.ops.types import axis
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 def _peak(x: Value, dim: int) -> Value:
     """What to subtract so that exp cannot overflow. It cancels, so it needs no gradient."""
+    if x.shape[axis(dim, x.ndim)] == 0:
+        return x.sum(dim, keepdim=True)
     peak = T.stop_gradient(x).max(dim, keepdim=True)
     return T.where(T.is_finite(peak), peak, 0)
 
