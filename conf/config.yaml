@@ -32,6 +32,9 @@ train:
   clip: 1.0
   precision: fp32
   compile: false
+  workers: 1
+  strategy: ddp
+  activation_checkpointing: false
   schedule: {kind: cosine, warmup: 30, final: 0.1, steps: null}
   log_every: 10
   eval_every: 200

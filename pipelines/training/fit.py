@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from plait.backends.selection import open_backend, open_learner, traits_of
-from plait.errors import located
+from plait.errors import InputError, located
 from plait.ops.graph import Graph
 from plait.ops.passes import fingerprint
 from plait.ops.registry import user_ops
@@ -39,6 +39,8 @@ class Fit(Step, Training):
     uses_backend = True
 
     def check(self, setting: Setting, model: Model, data: Dataset) -> Model:
+        if self.workers > 1 or self.activation_checkpointing:
+            raise InputError("several workers and activation checkpointing are not supported")
         graph, update = self.graphs(model)
         scored = scoring_graph(graph, classes=False)
         check_feed(model, scored, data, TRAIN, *([VALIDATION] if self.eval_every else []))

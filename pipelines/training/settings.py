@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from plait.ops.schema import Config
@@ -37,6 +39,12 @@ class Training(Config):
     """The largest norm of the whole gradient."""
     precision: Precision = "fp32"
     compile: bool = False
+    workers: PositiveInt = 1
+    """Processes that each take a share of every batch."""
+    strategy: Literal["ddp", "fsdp"] = "ddp"
+    """Whether each worker holds all the weights and optimizer state, or a shard of them."""
+    activation_checkpointing: bool = False
+    """Keep only each layer's inputs for the backward pass, and compute the rest again."""
     log_every: PositiveInt = 10
     eval_every: NonNegativeInt | None = None
     """Updates between evaluations on the validation split, which also choose the best model."""
