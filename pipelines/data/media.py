@@ -32,7 +32,7 @@ class MediaFolder(Source):
     """Files laid out as [SPLIT/]LABEL/FILE, where a label's folder may have folders of its own."""
 
     def __init__(self, folder: Path, files: list[Path], others: list[Path], column: str) -> None:
-        self._others, self._column = others, column
+        self.name, self._others, self._column = str(folder), others, column
         files = sorted(files, key=lambda file: natural(str(file)))
         tops = {file.relative_to(folder).parts[0] for file in files}
         if "train" in tops and not tops <= _SPLIT_FOLDERS and tops & _SPLIT_FOLDERS != {"train"}:
@@ -122,11 +122,11 @@ class _MediaSurvey(Survey):
         super().__init__(reading.wanted, step.columns, step.decimal)
         self._step, self._tried = step, False
 
-    def see(self, row: Row, split: str) -> None:
+    def see(self, row: Row) -> None:
         if not self._tried:
             self._decoded(row)
             self._tried = True
-        super().see(row._replace(cells=self._without_medium(row.cells)), split)
+        super().see(row._replace(cells=self._without_medium(row.cells)))
 
     def columns(self) -> dict[str, Column]:
         return {self._step.medium: self._step.column(), **super().columns()}
