@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
+from plait.credentials import learn
 from plait.errors import InputError, located, suggest
 from plait.ops.schema import validate
 from plait.ops.spec import in_order, merged
@@ -74,6 +75,7 @@ class Plan:
 
 
 def compile_plan(source: Composed) -> Plan:
+    learn(source.values)
     manifest = validate(Manifest, source.values)
     import_modules(manifest.imports)
     specs = {name: spec for name, spec in manifest.steps.items() if spec}

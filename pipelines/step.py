@@ -31,6 +31,8 @@ class Step(Config):
     uses_backend: ClassVar[bool] = False
     libraries: ClassVar[tuple[str, ...]] = ()
     """Distributions whose versions are part of the key."""
+    destinations: ClassVar[tuple[str, ...]] = ()
+    """Its fields that name a path outside the store to write to."""
 
     def check(self, *args: Any, **inputs: Any) -> ArtifactType:
         """`check(setting, **input_types)`: refuse what cannot work, and give the output's type.

@@ -46,13 +46,27 @@ def source_digest(declared: type) -> str:
         # Typed into a notebook or a prompt: there is no file, only the methods' code.
         methods = [m for m in vars(declared).values() if inspect.isfunction(m)]
         return digest_json([_bytecode(method.__code__) for method in methods])
+    return digest_json(sorted(map(digest_file, _with_imports([Path(file)]))))
+
+
+def module_files(name: str) -> set[Path]:
+    """The user's files that an entry of `imports` runs. An installed library has none."""
+    if name.endswith(".py"):
+        return _with_imports([Path(name).resolve()])
+    parts = name.split(".")
+    modules = (sys.modules.get(".".join(parts[: n + 1])) for n in range(len(parts)))
+    files = (getattr(module, "__file__", None) or "" for module in modules)
+    own = (f for f in files if f.endswith(".py") and not f.startswith(_LIBRARIES))
+    return _with_imports([Path(file).resolve() for file in own])
+
+
+def _with_imports(pending: list[Path]) -> set[Path]:
     seen: set[Path] = set()
-    pending = [Path(file)]
     while pending:
         if (path := pending.pop()) not in seen:
             seen.add(path)
             pending += _imported_files(path)
-    return digest_json(sorted(map(digest_file, seen)))
+    return seen
 
 
 def _bytecode(code: object) -> object:

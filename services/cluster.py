@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
 import warnings
@@ -23,12 +24,29 @@ from plait.services.privacy import LOOPBACK, environment, private_head, silence
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 # Tasks pass small handles, never data.
 _OBJECT_STORE_BYTES = 200 * 2**20
+_CONNECT_SECONDS = 10
+
+TOKEN_HINT = "put the cluster's token in RAY_AUTH_TOKEN, or its file in RAY_AUTH_TOKEN_PATH"
 
 
 def address_of(settings: Cluster) -> str | None:
     """The cluster to join, or None for a private one."""
     address = settings.address or os.environ.get("RAY_ADDRESS")
     return None if address in ("", "local") else address
+
+
+def auth_token() -> str | None:
+    """From where Ray looks. The default file counts only if RAY_AUTH_MODE asks for a token."""
+    if token := os.environ.get("RAY_AUTH_TOKEN"):
+        return token.strip()
+    if path := os.environ.get("RAY_AUTH_TOKEN_PATH"):
+        try:
+            return Path(path).read_text().strip()
+        except OSError as error:
+            raise InputError(f"{error.strerror}: {path}", place="RAY_AUTH_TOKEN_PATH") from None
+    default = Path.home() / ".ray" / "auth_token"
+    wanted = os.environ.get("RAY_AUTH_MODE") == "token" and default.is_file()
+    return default.read_text().strip() if wanted else None
 
 
 def is_private(settings: Cluster) -> bool:
@@ -42,14 +60,39 @@ def connected(settings: Cluster) -> Iterator[None]:
     if _already_connected():
         yield
     elif address := address_of(settings):
-        on_loopback = address.startswith(("127.", "localhost:"))
-        with _session(LOOPBACK if on_loopback else {}, address=address):
+        _refuse_unusable(address)
+        env = dict(LOOPBACK) if address.startswith(("127.", "localhost:")) else {}
+        if auth_token():
+            env["RAY_AUTH_MODE"] = os.environ.get("RAY_AUTH_MODE", "token")
+        with _session(env, address=address):
             yield
     else:
         # Ray's socket paths go in here, and must stay under about 100 characters.
         scratch = TemporaryDirectory(prefix="plait-", dir="/tmp", ignore_cleanup_errors=True)
         with scratch as folder, _private(settings, Path(folder)):
             yield
+
+
+def _refuse_unusable(address: str) -> None:
+    """Ray would try a dead address for minutes."""
+    if "://" in address:
+        dashboard = address if address.startswith("http") else "http://HEAD:8265"
+        raise InputError(
+            f"`plait run` joins a cluster from one of its nodes, and cannot through {address}",
+            place="cluster.address",
+            hint=f"use `plait submit --address {dashboard}`, or on a node give HEAD:6379",
+        )
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"cannot reach Ray at {address}: {error}",
+            place="cluster.address",
+            hint="give the head's HOST:PORT, or unset RAY_ADDRESS to run on this machine alone",
+        ) from None
 
 
 def _already_connected() -> bool:
@@ -71,8 +114,11 @@ def _session(env: dict[str, str], **options: Any) -> Iterator[None]:
             AuthenticationTokenLoader.instance().reset_cache()
             try:
                 ray.init(**_QUIET, **options)
-            except ConnectionError as error:
-                raise InputError(f"cannot reach Ray: {error}", place="cluster.address") from None
+            except ray.exceptions.AuthenticationError:
+                message = "the cluster asks for a token, and has not accepted one"
+                raise InputError(message, place="cluster.address", hint=TOKEN_HINT) from None
+            except (ConnectionError, RuntimeError) as error:  # Such as another version of Ray.
+                raise InputError(f"cannot join Ray: {error}", place="cluster.address") from None
         if handler and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)  # Ray puts its own in.
         yield

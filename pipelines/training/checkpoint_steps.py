@@ -22,6 +22,7 @@ class Save(Step):
     """Copy a trained model, with its optimizer state and position, to `dir`/update-N."""
 
     seeded = False
+    destinations = ("dir",)
 
     dir: str
 

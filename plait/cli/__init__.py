@@ -11,6 +11,8 @@ from plait.errors import InputError, PlaitError, suggest
 COMMANDS = {
     "run": "run a manifest",
     "plan": "check and cost a manifest without running it",
+    "submit": "run a manifest as a job on a Ray cluster",
+    "jobs": "list, follow and stop jobs",
     "doctor": "say which backends work here, and check them",
     "ui": "open MLflow on this project's runs",
 }
