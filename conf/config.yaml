@@ -24,6 +24,10 @@ tracking:
 objective: {metric: validation/loss, goal: null}  # what ranks the trials of a sweep
 search: null
 
+model:
+  source: null  # a hub name, folder or run id, to take the place of the template and tokenizer
+  revision: main
+
 train:
   steps: 600
   batch_size: 12

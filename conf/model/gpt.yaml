@@ -15,7 +15,7 @@ residual_std: $std / sqrt(2 * $layers)
 tied: true
 
 # Slots: model.attention.op=my.attention swaps one part.
-attention: {op: attention.sdpa, config: {causal: true, dropout: $attention_dropout or null}}
+attention: {op: attention.sdpa, config: {causal: true}}
 activation: {op: activation.gelu, config: {}}
 norm: {op: math.layernorm, config: {eps: $eps, bias: $bias}}
 
@@ -30,7 +30,7 @@ definitions:
       q: {op: shape.view_as_heads, in: qkv.q, config: {num_heads: $heads}}
       k: {op: shape.view_as_heads, in: qkv.k, config: {num_heads: $heads}}
       v: {op: shape.view_as_heads, in: qkv.v, config: {num_heads: $heads}}
-      mix: {slot: attention, in: [q, k, v]}
+      mix: {slot: attention, in: [q, k, v], config: {dropout: $attention_dropout or null}}
       merge: {op: shape.merge_heads, in: mix}
       out: {op: projection.linear, in: merge, config: {out_features: $width, bias: $bias, init: {std: $residual_std}}}
       drop: {op: math.dropout, in: out, config: {p: $dropout}}

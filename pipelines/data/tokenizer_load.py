@@ -17,7 +17,7 @@ from plait.pipelines.data.codec import SPECIAL_TOKENS, Codec
 from plait.pipelines.data.types import Tokenizer
 from plait.pipelines.step import Step, step
 
-_COMPANIONS = (
+COMPANIONS = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json"),
     *("chat_template.jinja", "vocab.txt", "vocab.json", "merges.txt"),
 )
@@ -46,7 +46,7 @@ class LoadTokenizer(Step):
 
     def identity(self, inputs: Mapping[str, ArtifactType]) -> dict[str, Any]:
         repository, file = self._locate()
-        return {"source": repository.identity([file, *_COMPANIONS]), "file": file}
+        return {"source": repository.identity([file, *COMPANIONS]), "file": file}
 
     def check(self, setting: Setting) -> Tokenizer:
         return load_codec(*self._locate()).type

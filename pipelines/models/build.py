@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from plait.errors import InputError
 from plait.ops.assembly import refuse_unused_settings
 from plait.ops.expressions import mentioned
+from plait.ops.graph import Arrays
+from plait.ops.patterns import covers
 from plait.ops.registry import user_ops
 from plait.ops.schema import validate
 from plait.ops.spec import ModelSpec
@@ -18,6 +20,10 @@ from plait.pipelines.context import Context, Setting
 from plait.pipelines.data.types import Dataset, Tokenizer
 from plait.pipelines.models.folder import write_model
 from plait.pipelines.models.model import Model
+from plait.pipelines.models.overrides import overridden
+from plait.pipelines.models.sources import Source, complete, locate
+from plait.pipelines.models.templates import HEAD, with_classifier
+from plait.pipelines.models.tensors import listed
 from plait.pipelines.step import Step, step
 
 
@@ -25,15 +31,23 @@ from plait.pipelines.step import Step, step
 class Build(Step):
     """Build the model that the config describes, with weights drawn from the seed.
 
-    A tokenizer gives the setting `vocab`, and a labelled data set gives `classes`.
+    A tokenizer gives the setting `vocab`, and a labelled data set gives `classes` and a
+    classifier's head. With `source`, the graph, weights and tokenizer are imported from there.
     """
 
     model_config = ConfigDict(extra="allow")
 
+    source: str | None = Field(None, min_length=1)
+    """A hub name, a folder saved by transformers or by Plait, or a run id."""
+    revision: str = "main"
+
     def check(
         self, setting: Setting, tokenizer: Tokenizer | None = None, data: Dataset | None = None
     ) -> Model:
+        if self.source:
+            return self._imported(locate(self.source, self.revision), tokenizer, data)
         spec = validate(ModelSpec, self.model_extra, "model")
+        spec = with_classifier(spec) if data and data.labelled else spec
         refuse_unused_settings(spec, "model", allowed=["context"])
         sizes: dict[str, int | None] = {}
         if tokenizer:
@@ -51,6 +65,8 @@ class Build(Step):
         config = super().identity(inputs)
         # The order of nodes decides a definition's output, and of random draws.
         config["order"] = digest_json(_node_order(config))
+        if self.source:
+            config["revision"] = locate(self.source, self.revision).identity()
         if user_ops():
             config["code"] = self.check(Setting(), **inputs).code()
         return config
@@ -62,11 +78,53 @@ class Build(Step):
         data: Artifact[Dataset] | None = None,
     ) -> Model:
         model = self.check(context, tokenizer and tokenizer.type, data and data.type)
-        graph = model.graph(training=True)
-        arrays = graph.initial_arrays(context.seed)
+        known: Arrays = {}
+        if self.source:
+            source = locate(self.source, self.revision)
+            own_head = source.model().labels == model.labels
+            known = source.arrays(model, head=own_head, note=context.note)
+            if source.codec and not tokenizer:
+                source.codec.save(context.output)
+        arrays = complete(model, known, context.seed)
+        if self.source and (new := [name for name in arrays if name not in known]):
+            context.note(f"not from {self.source}, and so newly drawn: {listed(new)}")
         write_model(context.output, model, arrays, tokenizer and tokenizer.path)
-        context.report({"model/parameters": sum(arrays[name].size for name in graph.parameters)})
+        report_size(context, model)
         return model
+
+    def _imported(self, source: Source, tokenizer: Tokenizer | None, data: Dataset | None) -> Model:
+        model = source.model(classifier=bool(data and data.labelled))
+        if data and data.labelled and not _same_labels(model, data.labels):
+            classes = len(data.labels) if data.labels else None
+            frozen = tuple(name for name in model.frozen if not covers(HEAD, name))
+            sizes = {**model.sizes, "classes": classes}
+            model = model.model_copy(
+                update={"sizes": sizes, "labels": data.labels, "frozen": frozen}
+            )
+        if tokenizer and model.tokenizer and tokenizer.digest != model.tokenizer.digest:
+            raise InputError(
+                "has its own tokenizer, but is given another",
+                place="model.source",
+                hint="give model.build no tokenizer, and tokenizer.encode the model as its own",
+            )
+        changes = {"tokenizer": model.tokenizer or tokenizer, "updates": 0, "continues": False}
+        model = overridden(model.model_copy(update=changes), self.model_extra or {})
+        _check_sizes(
+            model.spec, {**model.sizes, "vocab": model.tokenizer and model.tokenizer.vocab}
+        )
+        model.graph(training=True)
+        return model
+
+
+def _same_labels(model: Model, labels: tuple[str, ...] | None) -> bool:
+    return bool(labels) and set(labels or ()) == set(model.labels or ())
+
+
+def report_size(context: Context, model: Model) -> None:
+    graph = model.graph(training=True)
+    sizes = {name: int(variable.value.type.size) for name, variable in graph.parameters.items()}
+    trainable = sum(sizes[name] for name in graph.trainable)
+    context.report({"model/parameters": sum(sizes.values()), "trainable/parameters": trainable})
 
 
 def _node_order(data: object) -> list[object]:

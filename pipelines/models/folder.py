@@ -44,6 +44,10 @@ def open_model(folder: Path) -> Artifact[Model]:
     return Artifact(folder, Model.model_validate(read_json(folder / MODEL_FILE)))
 
 
+def read_weights(model: Artifact[Model]) -> Arrays:
+    return read_arrays(model.path / WEIGHTS_FILE, model.type.graph(training=True).variables)
+
+
 def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
     # safetensors writes an array's memory as it lies, whatever its strides.
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}

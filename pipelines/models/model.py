@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pydantic import Field
 
-from plait.ops.assembly import build_graph
+from plait.ops.assembly import Namespace, build_graph
 from plait.ops.expressions import resolve
 from plait.ops.graph import Graph
 from plait.ops.passes import fingerprint
@@ -19,6 +20,8 @@ from plait.ops.tracing import Rewrite
 from plait.ops.types import Precision
 from plait.pipelines.artifacts import ArtifactType
 from plait.pipelines.data.types import Tokenizer
+from plait.pipelines.models.edits.rewrites import Edit, rewrites_of
+from plait.pipelines.models.templates import settings_of
 
 
 class Lineage(Config):
@@ -40,6 +43,11 @@ class Model(ArtifactType):
     tokenizer: Tokenizer | None = None
     labels: tuple[str, ...] | None = None
     lineage: Lineage | None = None
+    edits: tuple[Edit, ...] = ()
+    frozen: tuple[str, ...] = ()
+    """The parameters that training leaves alone."""
+    probes: tuple[str, ...] = ()
+    """Nodes whose results are outputs too, under their paths."""
     updates: int = 0
     """How many updates the training that made these weights had done."""
     continues: bool = False
@@ -54,23 +62,38 @@ class Model(ArtifactType):
         rewrites: Sequence[Rewrite] = (),
         place: str = "model",
     ) -> Graph:
-        """`sizes` may fix input axes such as `batch`. What is not known stays symbolic."""
-        return build_graph(
+        """`sizes` may fix input axes such as `batch`. What is not known stays symbolic.
+
+        `rewrites` meet each op as it is finally called, inside the model's own edits.
+        """
+        known = {name: symbol(name) if n is None else n for name, n in self.sizes.items()}
+        names = Namespace(self.spec.definitions, self.settings())
+        graph = build_graph(
             self.spec,
-            {**self._sizes(), **(sizes or {})},
+            {**known, **(sizes or {})},
             training=training,
             precision=precision,
-            rewrites=rewrites,
             place=place,
+            rewrites=[*rewrites, *rewrites_of(self.edits, names)],
+        )
+        frozen = graph.parameters.keys() & self.frozen
+        parameters = {name: replace(graph.parameters[name], trainable=False) for name in frozen}
+        read = {
+            ".".join(filter(None, (path, part))): value
+            for path in self.probes
+            if path in graph.sites
+            for part, value in graph.sites[path].outputs.items()
+        }
+        return replace(
+            graph, parameters={**graph.parameters, **parameters}, outputs={**read, **graph.outputs}
         )
 
     def settings(self) -> dict[str, Any]:
-        """What `$name` means in its YAML."""
-        own = self.spec.settings
-        return {**own, **{name: n for name, n in self._sizes().items() if own.get(name) is None}}
+        return settings_of(self.spec, self.sizes)
 
-    def _sizes(self) -> dict[str, Size]:
-        return {name: symbol(name) if n is None else n for name, n in self.sizes.items()}
+    def ties(self) -> dict[str, str]:
+        """The names that stand for another parameter."""
+        return {name: to for name, to in resolve(self.spec.tie, self.settings()).items() if to}
 
     @property
     def context(self) -> int | None:

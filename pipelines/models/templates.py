@@ -8,10 +8,9 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, cast
 
-from omegaconf import OmegaConf
-
 from plait.ops.expressions import resolve
 from plait.ops.graph import members
+from plait.ops.sizes import symbol
 from plait.ops.spec import ModelSpec, merged
 
 HEAD = "head"
@@ -27,10 +26,21 @@ def template(name: str) -> dict[str, Any]:
 
 @cache
 def _read(name: str) -> dict[str, Any]:
+    from omegaconf import OmegaConf
+
     text = (files("plait.conf") / "model" / f"{name}.yaml").read_text("utf-8")
     own = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(text)))
     parents = [parent for parent in own.pop("defaults", ()) if parent != "_self_"]
     return merged(_read(parents[0]), own) if parents else own
+
+
+def settings_of(spec: ModelSpec, sizes: Mapping[str, int | None]) -> dict[str, Any]:
+    """What `$name` means in `spec`. A size that no run has told yet is a symbol."""
+    unset = {name: n for name, n in sizes.items() if spec.settings.get(name) is None}
+    return {
+        **spec.settings,
+        **{name: symbol(name) if n is None else n for name, n in unset.items()},
+    }
 
 
 def amended(spec: ModelSpec, changes: Mapping[str, Any]) -> ModelSpec:

@@ -25,6 +25,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from plait.api.importing import make_way_for_source
 from plait.api.yaml_files import UserFiles
 from plait.errors import InputError, PlaitError, suggest
 from plait.pipelines.manifest import Composed, Manifest
@@ -113,6 +114,7 @@ def current_job(config: DictConfig) -> tuple[Composed, Path]:
 
 
 def resolved(config: DictConfig, overrides: Sequence[str]) -> Composed:
+    make_way_for_source(config, overrides)
     raw: Any = OmegaConf.to_container(config)
     used = _sections_in_use(raw)
     unused = frozenset(raw) - used

@@ -13,6 +13,8 @@ COMMANDS = {
     "plan": "check and cost a manifest without running it",
     "submit": "run a manifest as a job on a Ray cluster",
     "jobs": "list, follow and stop jobs",
+    "generate": "continue a prompt with a model",
+    "export": "write a model for use without Plait",
     "doctor": "say which backends work here, and check them",
     "ui": "open MLflow on this project's runs",
 }

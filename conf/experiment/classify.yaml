@@ -1,0 +1,22 @@
+# @package _global_
+# Fine-tunes a pretrained model, with a new head, on labelled text.
+defaults:
+  - override /pipeline: fine_tune
+  - override /model: pretrained
+
+model:
+  source: distilbert/distilbert-base-uncased
+
+data:
+  path: null  # required
+  text: text
+  label: label
+
+optimizer:
+  lr: 5e-5
+
+train:
+  steps: 200
+  batch_size: 16
+  schedule: {kind: linear, warmup: 20, final: 0}
+  eval_every: 0

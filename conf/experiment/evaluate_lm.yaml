@@ -1,0 +1,11 @@
+# @package _global_
+# A pretrained language model's perplexity on all of data.path.
+defaults:
+  - override /pipeline: evaluate
+  - override /model: pretrained
+
+model:
+  source: distilbert/distilgpt2
+
+data:
+  validation_fraction: 1

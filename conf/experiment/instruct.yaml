@@ -1,0 +1,26 @@
+# @package _global_
+# Instruction tuning with LoRA. Set data.messages, or data.prompt and data.response; only the
+# responses are scored.
+defaults:
+  - override /pipeline: lora
+  - override /model: pretrained
+
+model:
+  source: HuggingFaceTB/SmolLM2-135M-Instruct
+
+data:
+  path: null  # required
+
+encode:
+  max_length: 512
+  truncate: true
+
+optimizer:
+  lr: 5e-4
+  weight_decay: 0
+
+train:
+  steps: 100
+  batch_size: 4
+  schedule: {kind: cosine, warmup: 10, final: 0.1}
+  eval_every: 0

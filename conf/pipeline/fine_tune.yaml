@@ -1,0 +1,9 @@
+# @package _global_
+# Train a model that exists already. Labelled data gives it a classifier's head.
+defaults:
+  - evaluate
+
+steps:
+  model: {in: {data: data}}
+  train: {op: train.fit, in: {model: model, data: tokens}, base: "${train}", backend: null}
+  bench: {in: {model: train}}

@@ -1,0 +1,11 @@
+# @package _global_
+# Train only a LoRA, and score the model before and after.
+defaults:
+  - fine_tune
+
+steps:
+  before: {op: bench.evaluate, in: {model: model, data: tokens}, base: "${bench}", config: {checkpoint: last}}
+  lora:   {op: model.lora, in: {model: model}, base: "${lora}"}
+  train:  {in: {model: lora}}
+
+lora: {targets: null, rank: 8, alpha: null, dropout: 0.0, also_train: null}

@@ -1,0 +1,1 @@
+"""Steps that change a model, and the record of those changes that its type keeps."""

@@ -1,0 +1,237 @@
+"""Steps that bring weights or activations into a model from elsewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from plait.errors import InputError
+from plait.ops.graph import Graph
+from plait.ops.patterns import covered, covers
+from plait.ops.sizes import Shape, show
+from plait.ops.spec import Name
+from plait.pipelines import hub
+from plait.pipelines.artifacts import Artifact, ArtifactType, digest_file
+from plait.pipelines.context import Context, Setting
+from plait.pipelines.models.build import Build
+from plait.pipelines.models.edits.editing import Edited, checked, nodes_at, store, with_edit
+from plait.pipelines.models.edits.rewrites import Blend, Donor, blended
+from plait.pipelines.models.folder import WEIGHTS_FILE, read_weights, write_arrays
+from plait.pipelines.models.model import Model
+from plait.pipelines.models.sources import model_folder
+from plait.pipelines.models.templates import up_to
+from plait.pipelines.models.tensors import Tensors, listed, renamed, tensor_files
+from plait.pipelines.step import Step, step
+
+READ_FILE = "read.safetensors"
+
+
+@step("model.load")
+class Load(Step):
+    """Bind a file's tensors to a model's parameters by name. Without a model, import one."""
+
+    source: str
+    revision: str = "main"
+    file: str = WEIGHTS_FILE
+    rename: dict[str, str] = Field(default_factory=dict)
+    """From the file's scopes to the model's. Each `*` carries one segment across."""
+    strict: bool = True
+
+    def identity(self, inputs: Mapping[str, ArtifactType]) -> dict[str, Any]:
+        if "model" not in inputs:
+            return self._import().identity(inputs)
+        repository, file = self._locate()
+        contents = repository.identity(tensor_files(repository, file))
+        return {**self.model_dump(mode="json", exclude={"revision"}), "source": contents}
+
+    def check(self, setting: Setting, model: Model | None = None) -> Model:
+        if model is None:
+            return self._import().check(setting)
+        repository, file = self._locate()
+        tensor_files(repository, file)
+        if repository.commit is None:  # A hub's weights are not downloaded for a check.
+            self._bind(model.graph(training=True), Tensors(repository, file))
+        return checked(model)
+
+    def run(self, context: Context, model: Artifact[Model] | None = None) -> Model:
+        if model is None:
+            return self._import().run(context)
+        tensors, arrays = Tensors(*self._locate()), read_weights(model)
+        bound = self._bind(model.type.graph(training=True), tensors)
+        if kept := [name for name in arrays if name not in bound]:
+            context.note(f"not in the file, and left as they were: {listed(kept)}")
+        if unused := sorted(tensors.keys() - set(bound.values())):
+            context.note(f"in the file, but not used: {listed(unused)}")
+        for name, theirs in bound.items():
+            if (found := tensors[theirs]).dtype.kind != arrays[name].dtype.kind:
+                raise InputError(f"{theirs} is {found.dtype}, but {name} is {arrays[name].dtype}")
+            arrays[name] = found.astype(arrays[name].dtype, copy=False)
+        return store(context, model, Edited(model.type, list(bound)), arrays)
+
+    def _import(self) -> Build:
+        if given := self.model_fields_set - {"source", "revision"}:
+            raise InputError(f"{min(given)} needs the input `model`, to bind the tensors to")
+        return Build(source=self.source, revision=self.revision)
+
+    def _locate(self) -> tuple[hub.Repository, str]:
+        if (path := Path(self.source).expanduser()).is_file():
+            return hub.resolve(str(path.absolute().parent)), path.name
+        return hub.resolve(model_folder(self.source), self.revision), self.file
+
+    def _bind(self, graph: Graph, tensors: Tensors) -> dict[str, str]:
+        """The file's name for each variable that it has."""
+        for scope in self.rename:
+            if not any(renamed(theirs, {scope: "x"}) for theirs in tensors):
+                raise InputError(f"rename: {scope!r} matches no tensor of {self.source}")
+        names: dict[str, str] = {}
+        for theirs in tensors:
+            if names.setdefault(name := renamed(theirs, self.rename) or theirs, theirs) != theirs:
+                raise InputError(f"rename makes {name} of both {names[name]} and {theirs}")
+        variables = graph.variables
+        bound = {name: theirs for name, theirs in names.items() if name in variables}
+        faults = [
+            f"{theirs} is {show(tensors.shape(theirs))}, not {show(variables[name].value.shape)}"
+            for name, theirs in bound.items()
+            if _differ(tensors.shape(theirs), variables[name].value.shape)
+        ]
+        if self.strict or not bound:
+            missing = [name for name in variables if name not in names]
+            unused = [theirs for name, theirs in names.items() if name not in variables]
+            faults += [f"it lacks {', '.join(missing)}"] if missing else []
+            faults += [f"nothing takes {', '.join(unused)}"] if unused else []
+        if faults:
+            raise InputError(
+                f"{self.source} does not fit the model: {'; '.join(faults)}",
+                hint="`rename` maps names, and strict=false lets some be missing or unused",
+            )
+        return bound
+
+
+@step("model.graft")
+class Graft(Step):
+    """Mix a donor's weights or activations, or a tensor, into the model's; or read the model's."""
+
+    seeded = False
+
+    at: str
+    origin: str | None = Field(None, alias="from")
+    mode: Literal["copy", "add", "read"] = "copy"
+    target: Literal["weights", "activations"] = "weights"
+    strength: float = Field(1.0, allow_inf_nan=False)
+    tensor: str | float | list[Any] | None = None
+    """Numbers, or a .npy file, to take the place of a donor."""
+    name: Name = "graft"
+
+    def identity(self, inputs: Mapping[str, ArtifactType]) -> dict[str, Any]:
+        file = {"tensor": digest_file(Path(self.tensor))} if isinstance(self.tensor, str) else {}
+        return {**self.model_dump(mode="json"), **file}
+
+    def check(self, setting: Setting, model: Model, donor: Model | None = None) -> Model:
+        return checked(self._edit(model, donor).model)
+
+    def run(
+        self, context: Context, model: Artifact[Model], donor: Artifact[Model] | None = None
+    ) -> Model:
+        edited, arrays = self._edit(model.type, donor and donor.type), read_weights(model)
+        given = read_weights(donor) if donor else {"tensor": self._tensor()}
+        if donor:
+            given |= {name: given[to] for name, to in donor.type.ties().items()}
+        if self.target == "activations":
+            scopes = [f"{path}.{self.name}" for path in edited.touched]
+            arrays |= {f"{s}.{name}": array for s in scopes for name, array in given.items()}
+        elif self.mode == "read":
+            write_arrays(
+                context.output / READ_FILE, {name: arrays[name] for name in edited.touched}
+            )
+        else:
+            for name in edited.touched:
+                other = given[self._counterpart(name) if donor else "tensor"]
+                mixed = blended(arrays[name], other, self.mode, self.strength)
+                arrays[name] = np.asarray(mixed, arrays[name].dtype)
+        return store(context, model, edited, arrays)
+
+    def _edit(self, model: Model, donor: Model | None) -> Edited:
+        if (donor is not None) + (self.tensor is not None) != (self.mode != "read"):
+            raise InputError(
+                "copy and add take the input `donor` or a `tensor`; read takes neither"
+            )
+        if self.origin and not donor:
+            raise InputError("`from` needs the input `donor`")
+        graph = model.graph(training=True)
+        if self.target == "weights":
+            names = covered(self.at, graph.variables)
+            if self.mode != "read":
+                self._check_weights({n: graph.variables[n].value.shape for n in names}, donor)
+            return Edited(model, names)
+        paths = nodes_at(self.at, graph)
+        if self.mode == "read":
+            return Edited(model.model_copy(update={"probes": (*model.probes, *paths)}), paths)
+        edit = Blend(
+            targets=paths,
+            name=self.name,
+            mode=self.mode,
+            strength=self.strength,
+            donor=donor and self._donor(model, donor, paths),
+            shape=self._tensor().shape,
+        )
+        added = with_edit(model, edit).graph().parameters.keys() - graph.parameters.keys()
+        return Edited(with_edit(model, edit, added), paths)
+
+    def _check_weights(self, shapes: Mapping[str, Shape], donor: Model | None) -> None:
+        if donor is None:
+            theirs: dict[str, Shape] = dict.fromkeys(
+                map(self._counterpart, shapes), self._tensor().shape
+            )
+        else:
+            theirs = {n: v.value.shape for n, v in donor.graph(training=True).variables.items()}
+            wanted = set(map(self._counterpart, shapes))
+            if extra := [
+                n for n in theirs if covers(self.origin or self.at, n) and n not in wanted
+            ]:
+                raise InputError(f"the model has no counterpart of the donor's {listed(extra)}")
+            theirs |= {name: theirs[to] for name, to in donor.ties().items()}
+        for name, shape in shapes.items():
+            if (other := self._counterpart(name)) not in theirs:
+                raise InputError(f"the donor has no {other}")
+            if _differ(shape, theirs[other]):
+                raise InputError(f"{name} is {show(shape)}, but the graft is {show(theirs[other])}")
+
+    def _donor(self, model: Model, donor: Model, paths: tuple[str, ...]) -> Donor:
+        sources = nodes_at(self.origin or self.at, donor.graph())
+        if len(paths) > 1 or len(sources) > 1:
+            raise InputError("a donor's activations go from one node to one node")
+        digests = {m.tokenizer.digest for m in (model, donor) if m.tokenizer} - {None}
+        if len(digests) > 1:
+            raise InputError("the donor has another tokenizer, so it cannot read the same tokens")
+        spec = up_to(donor.spec, sources[0])
+        return Donor(spec=spec, sizes=donor.sizes, edits=donor.edits, at=sources[0])
+
+    def _counterpart(self, name: str) -> str:
+        other = renamed(name, {self.at: self.origin}) if self.origin else name
+        if other is None:
+            raise InputError("with `from`, `at` may hold * only as a whole segment, and no **")
+        return other
+
+    def _tensor(self) -> NDArray[Any]:
+        try:
+            given = np.load(self.tensor) if isinstance(self.tensor, str) else self.tensor
+            tensor = np.asarray(0 if given is None else given, np.float32)
+        except (OSError, ValueError, TypeError, EOFError) as error:
+            raise InputError(
+                f"tensor is neither numbers nor a .npy file of them: {error}"
+            ) from None
+        if not np.isfinite(tensor).all():
+            raise InputError("tensor holds NaN or infinity")
+        return tensor
+
+
+def _differ(first: Shape, second: Shape) -> bool:
+    """A size that only a run can tell is compared then."""
+    pairs = zip(first, second, strict=False)
+    fixed = [(a, b) for a, b in pairs if isinstance(a, int) and isinstance(b, int)]
+    return len(first) != len(second) or any(a != b for a, b in fixed)

@@ -1,0 +1,1 @@
+"""Text from any language model's graph, one token at a time."""

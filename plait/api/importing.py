@@ -1,0 +1,78 @@
+"""`model.source` in a manifest that was written for a model trained from scratch."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from plait.ops.spec import merged
+
+
+def make_way_for_source(config: DictConfig, overrides: Sequence[str]) -> None:
+    """Take out the template and the tokenizer that `model.source` displaces.
+
+    What the user set in the template stays, to be applied to the imported model or refused.
+    """
+    raw: Any = OmegaConf.to_container(config)
+    model, steps = raw.get("model"), raw.get("steps")
+    if not (isinstance(model, dict) and isinstance(steps, dict)):
+        return
+    if not (model.get("source") and "graph" in model):
+        return
+    steps = {name: step for name, step in steps.items() if isinstance(step, dict)}
+    builder = next((name for name, step in steps.items() if step.get("base") == "${model}"), None)
+    if builder is None:
+        return
+    with open_dict(config):
+        _keep_window(config, model.get("context"))
+        config.model = _chosen(model, overrides)
+        inputs = steps[builder].get("in")
+        trained = inputs.get("tokenizer") if isinstance(inputs, dict) else None
+        if steps.get(trained, {}).get("op") != "tokenizer.train":
+            return
+        del config.steps[trained], config.steps[builder]["in"]["tokenizer"]
+        for step in filter(None, config.steps.values()):
+            if isinstance(step.get("in"), DictConfig) and step["in"].get("tokenizer") == trained:
+                step["in"].tokenizer = builder
+
+
+def _chosen(model: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """What differs from the packaged template, and what was overridden even if it does not."""
+    from plait.pipelines.models.huggingface.families import FAMILIES
+    from plait.pipelines.models.templates import template
+
+    packaged = sorted({family.template for family in FAMILIES.values()})
+    chosen = min((_changes(template(name), model) for name in packaged), key=len)
+    for override in overrides:
+        if found := re.match(r"\+*model\.([\w.]+)=", override):
+            chosen = merged(chosen, _only(model, found[1].split(".")))
+    return chosen
+
+
+def _only(data: Any, path: Sequence[str]) -> Any:
+    if not (path and isinstance(data, Mapping)):
+        return data
+    return {key: _only(part, path[1:]) for key, part in data.items() if key == path[0]}
+
+
+def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
+    changes = {}
+    for key, value in after.items():
+        if key not in before or value != before[key]:
+            nested = isinstance(value, Mapping) and isinstance(before.get(key), Mapping)
+            changes[key] = _changes(before[key], value) if nested else value
+    return changes
+
+
+def _keep_window(config: DictConfig, window: object) -> None:
+    """The batch size was chosen for the template's context, not for one of many thousands."""
+    from plait.pipelines.models.sources import locate
+
+    source = locate(str(config.model.source), config.model.get("revision", "main"))
+    if isinstance(window, int) and window < (source.model().context or 0):
+        for section in (config.get("train"), config.get("bench")):
+            if section is not None and section.get("context") is None:
+                section.context = config.train.get("context") or window

@@ -1,0 +1,57 @@
+"""`plait generate`: continue a prompt, writing the text as it comes."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import get_args
+
+from plait.backends.choice import BackendChoice, BackendName
+from plait.backends.selection import open_backend, require
+from plait.errors import InputError
+from plait.ops.schema import validate
+from plait.pipelines.models.generation.cache import decoding
+from plait.pipelines.models.generation.text import Sampling, Writer
+from plait.pipelines.models.sources import locate
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("plait generate", description=__doc__)
+    parser.add_argument("model", help="a run id, a folder or a hub name")
+    parser.add_argument("--prompt", default="")
+    parser.add_argument("--chat", action="store_true", help="use the model's chat template")
+    parser.add_argument("--max-tokens", "--max-new-tokens", type=int, default=100)
+    parser.add_argument(
+        "--temperature", type=float, help="default: greedy, or 1 with --top-k or -p"
+    )
+    parser.add_argument("--top-k", type=int)
+    parser.add_argument("--top-p", type=float)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--backend", choices=get_args(BackendName), default="cpu")
+    parser.add_argument("--device", choices=("cpu", "gpu", "tpu"), help="for xla and metal")
+    parser.add_argument("--revision", default="main", help="of a hub model")
+    args = parser.parse_args(arguments)
+    settings = validate(Sampling, {name: getattr(args, name) for name in Sampling.model_fields})
+    if args.seed < 0:
+        raise InputError(f"should not be negative, got {args.seed}", place="--seed")
+    require(choice := validate(BackendChoice, {"name": args.backend, "device": args.device}))
+
+    source = locate(args.model, args.revision)
+    model = source.model()
+    decoding(model)  # To refuse a model that cannot write before its weights are fetched.
+    if source.codec is None:
+        raise InputError(f"{args.model} has no tokenizer")
+    writer = Writer(
+        model, source.arrays(model), source.codec, open_backend(choice), settings, _note
+    )
+    pieces = writer.stream(args.prompt, args.seed)
+    print("" if args.chat else args.prompt, end="", flush=True)
+    for piece in pieces:
+        print(piece, end="", flush=True)
+    print()
+    return 0
+
+
+def _note(text: str) -> None:
+    print(f"note: {text}", file=sys.stderr)
