@@ -87,9 +87,9 @@ def backend_named(name):
     return open_backend(BackendChoice(name=name, device="cpu"))
 
 
-def output(model, name="logits", tokens=TOKENS, mask=None, backend="cpu"):
+def output(model, name="logits", tokens=TOKENS, mask=None, backend="cpu", precision="fp32"):
     """One output of a model artifact."""
-    graph = select(model.type.graph(), [name])
+    graph = select(model.type.graph(precision=precision), [name])
     inputs = {"tokens": tokens, "mask": np.ones(tokens.shape, bool) if mask is None else mask}
     return backend_named(backend).run(graph, read_weights(model) | inputs)[name]
 
