@@ -8,14 +8,15 @@ from dataclasses import dataclass, field, replace
 from plait.errors import InputError, located
 from plait.ops.graph import Call, Graph, Node, nodes
 from plait.ops.passes import lower
-from plait.ops.primitives.declaration import Count, Retains, keeps_inputs, nothing, per_output
+from plait.ops.primitives.declaration import Costed, Retains, keeps_inputs
 from plait.ops.registry import find_op
 from plait.ops.sizes import Size
 from plait.ops.types import is_float
+from plait.ops.update import Update
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class Kernel(Costed):
     """A framework's own implementation of a composite.
 
     It is called with `tensors` in order (None where absent), and with `config` by keyword. The
@@ -33,9 +34,7 @@ class Kernel:
     """The reason why the kernel cannot take this call, if there is one."""
     tolerance: float = 1e-5
     """How far it may be from the expansion, in float32."""
-    matmul_flops: Count = nothing
-    elementwise: Count = per_output
-    retains: Retains = keeps_inputs
+    retains: Retains = field(default=keeps_inputs, kw_only=True)
     random: bool = False
 
     def objection(self, call: Call) -> str | None:
@@ -82,6 +81,8 @@ class Traits:
     """For a type that it does have, the primitives that cannot take it."""
     eager_only: Collection[str] = ()
     """Primitives that read values on the host as they run, so that no compiler can trace them."""
+    updates_in_place: Callable[[Update], bool] = lambda update: False
+    """Whether new weights and optimizer state take the very memory of the old."""
 
     def kernel_for(self, call: Call) -> Kernel | None:
         fitting = (k for k in self.kernels if k.name == call.op and not k.objection(call))

@@ -41,12 +41,7 @@ class TorchLearner(Learner):
         self._arguments = [name_of[value] for value in self.module.arguments]
         self._random = any(node.random for node in nodes(self.lowered.body))
 
-        # The fused kernel takes its gradient scale in float32 only.
-        self._fused = all(
-            rule.op in (optimizers.adam, optimizers.adamw)
-            and self.arrays[name].dtype == torch.float32
-            for name, rule in update.rules.items()
-        )
+        self._fused = backend.traits.updates_in_place(update)
         self._rules = None if self._fused else backend.compile(update.graph)
         self._groups: dict[int, list[str]] = {}
         for name, rule in update.rules.items():

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
+from plait.backends.torch import costs
 from plait.backends.traits import Kernel, Traits, attention_flops, one_float_type
-from plait.ops.graph import Call, Node
-from plait.ops.primitives.declaration import keeps_other_factor, keeps_output, per_input
-from plait.ops.sizes import Size
+from plait.ops.catalogue import optimizers
+from plait.ops.graph import Call
+from plait.ops.primitives.declaration import keeps_other_factor, keeps_output, per_input, per_output
 from plait.ops.types import is_float
+from plait.ops.update import Update
 
 
 def _attention_guard(call: Call) -> str | None:
@@ -35,10 +38,6 @@ def _learns_from_the_batch(call: Call) -> str | None:
     return one_float_type(call) if "weight" in call.tensors else "it is not affine, or not training"
 
 
-def _linear_flops(node: Node) -> Size:
-    return 2 * node.outputs[0].type.size * node.inputs[0].shape[-1]
-
-
 def _class_ids(call: Call) -> str | None:
     if not is_float(call.tensors["logits"].dtype) or call.tensors["target"].dtype != "int64":
         return "the targets are not int64 class ids"
@@ -47,16 +46,12 @@ def _class_ids(call: Call) -> str | None:
 
 _AFFINE = ("affine", "init")
 _WINDOW = ("kernel_size", "stride", "padding", "ceil_mode")
-_ATTENTION = Kernel(
-    "attention.sdpa",
-    ("q", "k", "v", "mask"),
-    ("causal", "dropout", "scale", "random"),
-    guard=_attention_guard,
-    matmul_flops=attention_flops,
-)
+_POINTWISE: dict[str, Any] = {"guard": one_float_type, "keeps_layout": True}
 
-KERNELS = (
-    Kernel("activation.gelu", ("x",), ("approximate",), guard=one_float_type),
+_KERNELS = (
+    Kernel("activation.gelu", ("x",), ("approximate",), **_POINTWISE),
+    Kernel("activation.relu", ("x",), retains=keeps_output, **_POINTWISE),
+    Kernel("activation.swish", ("x",), **_POINTWISE),
     Kernel("math.softmax", ("x",), ("dim",), guard=one_float_type, retains=keeps_output),
     Kernel("math.log_softmax", ("x",), ("dim",), guard=one_float_type, retains=keeps_output),
     Kernel(
@@ -65,30 +60,40 @@ KERNELS = (
         ("eps",),
         settled=("affine", "bias", "init"),
         guard=one_float_type,
+        retains=costs.layernorm_retains,
     ),
     Kernel(
         "projection.linear",
         ("x", "weight", "bias"),
         settled=("out_features", "in_features", "bias", "init"),
         guard=one_float_type,
-        matmul_flops=_linear_flops,
+        matmul_flops=costs.linear_flops,
+        elementwise=lambda node: per_output(node) * (len(node.inputs) == 3),
         retains=keeps_other_factor,
     ),
-    _ATTENTION,
-    replace(_ATTENTION, name="attention.gqa"),
-    replace(_ATTENTION, name="attention.flash", settled=("block_size",), guard=_flash_guard),
-    Kernel("activation.relu", ("x",), guard=one_float_type, retains=keeps_output),
-    Kernel("activation.swish", ("x",), guard=one_float_type),
-    Kernel("math.rmsnorm", ("x", "weight"), ("eps",), _AFFINE, one_float_type),
-    Kernel("math.groupnorm", ("x", "weight", "bias"), ("groups", "eps"), _AFFINE, one_float_type),
+    Kernel(
+        "math.groupnorm",
+        ("x", "weight", "bias"),
+        ("groups", "eps"),
+        settled=_AFFINE,
+        guard=one_float_type,
+        retains=costs.groupnorm_retains,
+    ),
     Kernel(
         "math.batchnorm",
         ("x", "weight", "bias"),
         ("eps",),
         settled=(*_AFFINE, "momentum"),
         guard=_learns_from_the_batch,
+        retains=costs.batchnorm_retains,
     ),
-    Kernel("pooling.max_pool2d", ("x",), (*_WINDOW, "dilation"), guard=one_float_type),
+    Kernel(
+        "pooling.max_pool2d",
+        ("x",),
+        (*_WINDOW, "dilation"),
+        guard=one_float_type,
+        retains=costs.max_pool_retains,
+    ),
     Kernel("pooling.avg_pool2d", ("x",), (*_WINDOW, "count_include_pad"), guard=one_float_type),
     Kernel(
         "train.loss.cross_entropy",
@@ -96,8 +101,47 @@ KERNELS = (
         ("reduction", "ignore_index", "label_smoothing"),
         guard=_class_ids,
         elementwise=per_input,
+        retains=costs.cross_entropy_retains,
+        scratch=costs.cross_entropy_scratch,
     ),
 )
+
+
+def _kernels_costed_for(device: str) -> tuple[Kernel, ...]:
+    """Those for which PyTorch has another algorithm on each device."""
+    scores, scaling = costs.Attention(device), costs.RmsNorm(device)
+    attention = Kernel(
+        "attention.sdpa",
+        ("q", "k", "v", "mask"),
+        ("causal", "dropout", "scale", "random"),
+        guard=_attention_guard,
+        matmul_flops=attention_flops,
+        backward_flops=scores.backward_flops,
+        elementwise=scores.elementwise,
+        retains=scores.retains,
+        scratch=scores.scratch,
+        keeps_layout=True,
+    )
+    rmsnorm = Kernel(
+        "math.rmsnorm",
+        ("x", "weight"),
+        ("eps",),
+        settled=_AFFINE,
+        guard=one_float_type,
+        retains=scaling.retains,
+        scratch=scaling.scratch,
+    )
+    flash = replace(attention, name="attention.flash", settled=("block_size",), guard=_flash_guard)
+    return attention, replace(attention, name="attention.gqa"), flash, rmsnorm
+
+
+def _has_fused_adam(update: Update) -> bool:
+    # The fused kernel takes its gradient scale in float32 only.
+    return all(
+        rule.op in (optimizers.adam, optimizers.adamw)
+        and update.measured.parameters[name].value.dtype == "float32"
+        for name, rule in update.rules.items()
+    )
 
 
 _SIGNED_OR_BYTES_ONLY = (
@@ -108,4 +152,10 @@ _SIGNED_OR_BYTES_ONLY = (
 
 def torch_traits(name: str) -> Traits:
     missing = dict.fromkeys(("uint16", "uint32", "uint64"), _SIGNED_OR_BYTES_ONLY)
-    return Traits(name, KERNELS, missing_for=missing, eager_only=("while", "grouped_matmul"))
+    return Traits(
+        name,
+        (*_KERNELS, *_kernels_costed_for(name)),
+        missing_for=missing,
+        eager_only=("while", "grouped_matmul"),
+        updates_in_place=_has_fused_adam,
+    )

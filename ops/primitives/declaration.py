@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from plait.ops.graph import Node
 from plait.ops.sizes import Size
 from plait.ops.tracing import tracer
-from plait.ops.types import TensorType
+from plait.ops.types import DType, TensorType
 from plait.ops.value import Value
 
 Count: TypeAlias = Callable[[Node], Size]
 Retains: TypeAlias = Callable[[Node, Sequence[bool]], Sequence[Value]]
 """Given which inputs need a gradient, the tensors that are kept for the backward pass."""
+BackwardCount: TypeAlias = Callable[[Node, Sequence[bool]], Size]
+"""A cost of the backward pass, given which inputs need a gradient."""
 
 
 def nothing(node: Node) -> Size:
@@ -54,11 +56,44 @@ def keeps_input(position: int) -> Retains:
     return lambda node, needed: (node.inputs[position],)
 
 
+def hidden(dtype: DType, *shape: Size) -> Value:
+    """A tensor that an operation makes for itself, and that the graph does not see."""
+    return Value(0, TensorType(dtype, shape))
+
+
+def product_for_each_factor(node: Node, needed: Sequence[bool]) -> Size:
+    return cast(Costed, node.operation).matmul_flops(node) * sum(needed[:2])
+
+
+def like_output(copies: int) -> BackwardCount:
+    return lambda node, needed: copies * node.outputs[0].type.nbytes
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Costed:
+    """What a primitive or a kernel costs when it runs eagerly. `ops.costs` only adds these up."""
+
+    differentiable: bool = True
+    matmul_flops: Count = nothing
+    """A multiply-add is 2."""
+    backward_flops: BackwardCount = product_for_each_factor
+    elementwise: Count = per_output
+    retains: Retains = keeps_nothing
+    scratch: BackwardCount = like_output(0)
+    """Bytes that its backward pass needs for a moment, besides the gradients themselves."""
+    view: bool = False
+    """Whether the output can share the memory of the first input."""
+    keeps_layout: bool = False
+    """Whether the output's axes lie in memory in the same order as an input's."""
+    passes_gradient: bool = False
+    """Whether an input of the output's size gets the output's gradient itself, and no copy."""
+
+
 PRIMITIVES: dict[str, Primitive] = {}
 
 
 @dataclass(frozen=True, eq=False)
-class Primitive:
+class Primitive(Costed):
     """Calling one adds a node. Backends lower it as `function(*inputs, **attributes)`."""
 
     name: str
@@ -66,14 +101,7 @@ class Primitive:
     """Never changed and never used again."""
     signature: Callable[..., TensorType | tuple[TensorType, ...]]
     """Output types from input types and attributes. It raises on what it does not accept."""
-    differentiable: bool = True
     random: bool = False
-    matmul_flops: Count = nothing
-    """A multiply-add is 2."""
-    elementwise: Count = per_output
-    retains: Retains = keeps_nothing
-    view: bool = False
-    """Whether the output can share the memory of the first input."""
 
     def __post_init__(self) -> None:
         assert all(self.name != p.name and self.opcode != p.opcode for p in PRIMITIVES.values())

@@ -20,6 +20,7 @@ from plait.ops.primitives.declaration import (
     keeps_output,
 )
 from plait.ops.primitives.sources import common, to_float
+from plait.ops.sizes import Size
 from plait.ops.types import TensorType, broadcast_shapes, is_complex, rank
 from plait.ops.value import Operand, Value
 
@@ -39,7 +40,7 @@ def _declare(
         return TensorType("bool" if boolean else dtype, shape)
 
     declared.setdefault("differentiable", not boolean and 2 in kinds)
-    return Primitive(name, opcode, signature, **declared)
+    return Primitive(name, opcode, signature, keeps_layout=True, **declared)
 
 
 def _unary(
@@ -69,6 +70,11 @@ def _keeps_for_quotient(node: Node, needed: Sequence[bool]) -> Sequence[Value]:
     return node.inputs if needed[1] else node.inputs[1:]
 
 
+def _quotient_scratch(node: Node, needed: Sequence[bool]) -> Size:
+    """The divisor's gradient, -g * (a / b / b), is built up from tensors of the full size."""
+    return 2 * node.outputs[0].type.nbytes * needed[1]
+
+
 negative = _unary("negative", 20, _NUMBERS)
 # The gradient of `absolute` at 0 is 0.
 absolute = _unary("absolute", 21, _REALS, retains=keeps_inputs)
@@ -86,10 +92,10 @@ tanh = _unary("tanh", 32, _FLOATS, retains=keeps_output)
 sigmoid = _unary("sigmoid", 33, _FLOATS, retains=keeps_output)
 erf = _unary("erf", 34, _FLOATS, retains=keeps_inputs)
 
-add = _binary("add", 40, _NUMBERS)
+add = _binary("add", 40, _NUMBERS, passes_gradient=True)
 subtract = _binary("subtract", 41, _NUMBERS)
 multiply = _binary("multiply", 42, _NUMBERS, retains=keeps_other_factor)
-divide = _binary("divide", 43, (2, 3), retains=_keeps_for_quotient)
+divide = _binary("divide", 43, (2, 3), retains=_keeps_for_quotient, scratch=_quotient_scratch)
 # Rounds towards minus infinity, as Python does.
 floor_divide = _binary("floor_divide", 44, _INTEGERS)
 _power = _binary("power", 45, _FLOATS, retains=keeps_all)
@@ -125,10 +131,10 @@ def _joined(re: TensorType, im: TensorType) -> TensorType:
     return TensorType("complex128" if re.dtype == "float64" else "complex64", shape)
 
 
-WHERE = Primitive("where", 60, _select, retains=keeps_input(0))
+WHERE = Primitive("where", 60, _select, retains=keeps_input(0), keeps_layout=True)
 real = Primitive("real", 61, _part, view=True)
 imag = Primitive("imag", 62, _part, view=True)
-COMPLEX = Primitive("complex", 63, _joined)
+COMPLEX = Primitive("complex", 63, _joined, retains=keeps_inputs)
 
 
 def where(condition: Value, a: Operand, b: Operand) -> Value:

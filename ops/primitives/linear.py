@@ -10,7 +10,13 @@ from typing import Any
 
 from plait.errors import InputError
 from plait.ops.graph import Node
-from plait.ops.primitives.declaration import Primitive, keeps_all, keeps_other_factor, nothing
+from plait.ops.primitives.declaration import (
+    Primitive,
+    hidden,
+    keeps_inputs,
+    keeps_other_factor,
+    nothing,
+)
 from plait.ops.primitives.movement import broadcast
 from plait.ops.primitives.sources import common, full_precision, matmul_precision, to_float
 from plait.ops.sizes import Size, product, show
@@ -73,18 +79,36 @@ def _conv_flops(node: Node) -> Size:
     return 2 * slid_over.type.size * product(node.inputs[1].shape[1:])
 
 
+def _keeps_factorisation(node: Node, needed: Sequence[bool]) -> Sequence[Value]:
+    a = node.inputs[0]
+    return a, hidden(a.dtype, *a.shape), hidden("int32", *a.shape[:-1]), node.outputs[0]
+
+
+def _grouped_scratch(node: Node, needed: Sequence[bool]) -> Size:
+    """Each group's gradients are made apart, and then joined."""
+    return needed[1] * node.inputs[1].type.nbytes
+
+
 _BILINEAR: dict[str, Any] = {"elementwise": nothing, "retains": keeps_other_factor}
 MATMUL = Primitive("matmul", 110, _product, matmul_flops=_matmul_flops, **_BILINEAR)
 # Both are cross-correlations, with inputs and weights in PyTorch's layouts.
-CONV = Primitive("conv", 111, _convolved, matmul_flops=_conv_flops, **_BILINEAR)
-CONV_TRANSPOSE = Primitive("conv_transpose", 112, _convolved, matmul_flops=_conv_flops, **_BILINEAR)
+_SLIDING = _BILINEAR | {"matmul_flops": _conv_flops, "retains": keeps_inputs}
+CONV = Primitive("conv", 111, _convolved, **_SLIDING)
+CONV_TRANSPOSE = Primitive("conv_transpose", 112, _convolved, **_SLIDING)
 # The inputs have the same batch axes. A singular system gives values that are not finite.
-SOLVE = Primitive("solve", 113, _solved, retains=keeps_all)
+SOLVE = Primitive("solve", 113, _solved, retains=_keeps_factorisation)
 # Complex to complex, along the last axis, and not scaled.
 FFT = Primitive("fft", 114, lambda x: x)
 # How many rows a group has depends on the data. With fixed shapes, `matmul` would need either a
 # copy of a matrix for each row, or every row multiplied by every matrix.
-GROUPED_MATMUL = Primitive("grouped_matmul", 115, _grouped, matmul_flops=_matmul_flops, **_BILINEAR)
+GROUPED_MATMUL = Primitive(
+    "grouped_matmul",
+    115,
+    _grouped,
+    matmul_flops=_matmul_flops,
+    scratch=_grouped_scratch,
+    **_BILINEAR,
+)
 
 
 def _factors(a: Value, b: Value) -> list[Value]:

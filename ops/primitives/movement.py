@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait.errors import InputError
-from plait.ops.primitives.declaration import Primitive, keeps_input, nothing
+from plait.ops.primitives.declaration import Primitive, keeps_input, keeps_inputs, nothing
 from plait.ops.primitives.sources import common, constant
 from plait.ops.sizes import Shape, Size, larger, may_equal, product, show, smaller
 from plait.ops.types import INDEX, DType, TensorType, axis, broadcast_shapes, is_integer
@@ -63,8 +63,8 @@ def _put(x: TensorType, index: TensorType, rows: TensorType, *, dim: int) -> Ten
 
 
 _VIEW: dict[str, Any] = {"elementwise": nothing, "view": True}
-RESHAPE = Primitive("reshape", 70, _reshaped, **_VIEW)
-PERMUTE = Primitive("permute", 71, _permuted, **_VIEW)
+RESHAPE = Primitive("reshape", 70, _reshaped, passes_gradient=True, **_VIEW)
+PERMUTE = Primitive("permute", 71, _permuted, passes_gradient=True, **_VIEW)
 BROADCAST = Primitive("broadcast", 72, _broadcast, **_VIEW)
 # `size` elements from `start`, `step` apart, all of them in range.
 SLICE = Primitive("slice", 73, _sliced, **_VIEW)
@@ -76,9 +76,9 @@ SPLIT = Primitive(
 TAKE = Primitive(
     "take", 75, lambda x, index, *, dim: _resized(x, dim, *index.shape), retains=keeps_input(1)
 )
-TAKE_ALONG = Primitive("take_along", 76, _along, retains=keeps_input(1))
+TAKE_ALONG = Primitive("take_along", 76, _along, retains=keeps_inputs)
 SCATTER_ADD = Primitive("scatter_add", 77, _along, retains=keeps_input(1))
-PUT = Primitive("put", 78, _put, retains=keeps_input(1))
+PUT = Primitive("put", 78, _put, retains=lambda node, needed: node.inputs[1 : 2 + needed[2]])
 
 
 def reshape(x: Value, shape: Sequence[Size]) -> Value:

@@ -34,7 +34,7 @@ TABLE = Primitive(
 IOTA = Primitive("iota", 3, lambda *, size: TensorType(INDEX, (size,)))
 UNIFORM = Primitive("uniform", 4, _shaped, random=True)
 NORMAL = Primitive("normal", 5, _shaped, random=True)
-CAST = Primitive("cast", 6, lambda x, *, dtype: TensorType(dtype, x.shape))
+CAST = Primitive("cast", 6, lambda x, *, dtype: TensorType(dtype, x.shape), keeps_layout=True)
 STOP_GRADIENT = Primitive(
     "stop_gradient", 7, lambda x: x, differentiable=False, elementwise=nothing, view=True
 )

@@ -1,0 +1,118 @@
+"""What PyTorch's kernels compute, keep and borrow, where that is more than their inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from plait.ops.graph import Node
+from plait.ops.primitives.declaration import hidden
+from plait.ops.sizes import Size
+from plait.ops.types import DType, promote
+from plait.ops.value import Value
+
+Needed = Sequence[bool]
+
+
+def linear_flops(node: Node) -> Size:
+    return 2 * node.outputs[0].type.size * node.inputs[0].shape[-1]
+
+
+def layernorm_retains(node: Node, needed: Needed) -> Sequence[Value]:
+    x = node.inputs[0]
+    return *node.inputs, hidden(x.dtype, 2, *x.shape[:-1])
+
+
+def groupnorm_retains(node: Node, needed: Needed) -> Sequence[Value]:
+    x = node.inputs[0]
+    return *node.inputs[:2], hidden(x.dtype, 2, x.shape[0], node.attributes["groups"])
+
+
+def batchnorm_retains(node: Node, needed: Needed) -> Sequence[Value]:
+    x = node.inputs[0]
+    return *node.inputs[:2], hidden(x.dtype, 2, x.shape[1])
+
+
+def max_pool_retains(node: Node, needed: Needed) -> Sequence[Value]:
+    return node.inputs[0], hidden("int64", *node.outputs[0].shape)
+
+
+def cross_entropy_retains(node: Node, needed: Needed) -> Sequence[Value]:
+    """The log-probabilities, and the targets once they are clamped."""
+    return [hidden(value.dtype, *value.shape) for value in node.inputs]
+
+
+def cross_entropy_scratch(node: Node, needed: Needed) -> Size:
+    """The gradient of the log-probabilities."""
+    return node.inputs[0].type.nbytes
+
+
+@dataclass(frozen=True)
+class RmsNorm:
+    """CUDA has one kernel for it. On the CPU it is a chain of elementwise ones."""
+
+    device: str
+
+    def retains(self, node: Node, needed: Needed) -> Sequence[Value]:
+        x = node.inputs[0]
+        scale = hidden(x.dtype, *x.shape[:-1])
+        if self.device == "cuda":
+            return *node.inputs, scale
+        return [*(x, scale) * needed[0], *[hidden(x.dtype, *x.shape)] * any(needed[1:])]
+
+    def scratch(self, node: Node, needed: Needed) -> Size:
+        return 0 if self.device == "cuda" else 2 * node.inputs[0].type.nbytes
+
+
+@dataclass(frozen=True)
+class Attention:
+    """A fused kernel keeps no scores, and works them out again. Otherwise all are stored."""
+
+    device: str
+
+    def backward_flops(self, node: Node, needed: Needed) -> Size:
+        scoring, mixing = self._scoring(node), self._mixing(node)
+        if self._fused(node, needed):
+            return 3 * scoring + 2 * mixing
+        through_scores = any((*needed[:2], *needed[3:]))
+        return scoring * sum(needed[:2]) + mixing * (needed[2] + through_scores)
+
+    def elementwise(self, node: Node) -> Size:
+        return self._scores(node).type.size
+
+    def retains(self, node: Node, needed: Needed) -> Sequence[Value]:
+        q, k, v, *mask = node.inputs
+        wide = self._wide(node)
+        spread = [hidden(wide, *q.shape[:2], *x.shape[2:]) for x in (q, k, v)]
+        if not self._fused(node, needed):
+            # The softmax, and with dropout also the noise and what is left of the weights.
+            copies = 3 if node.attributes["random"] else 1
+            return *spread, *(self._scores(node) for _ in range(copies))
+        if self.device == "cuda" and q.shape[1] != k.shape[1]:
+            k, v = (hidden(q.dtype, *x.shape) for x in spread[1:])
+        if node.attributes["causal"] and (mask or q.shape[2] != k.shape[2]):
+            mask = [hidden(q.dtype, *(mask[0].shape[:-2] if mask else ()), q.shape[2], k.shape[2])]
+        added = [hidden(q.dtype, *x.shape) if x.dtype == "bool" else x for x in mask]
+        return q, k, v, *added, node.outputs[0], hidden(wide, *q.shape[:3])
+
+    def scratch(self, node: Node, needed: Needed) -> Size:
+        return 0 if self._fused(node, needed) else self._scores(node).type.nbytes
+
+    def _fused(self, node: Node, needed: Needed) -> bool:
+        q, _, v = node.inputs[:3]
+        if self.device == "cuda":
+            return q.dtype != "float64"
+        return q.shape[3] == v.shape[3] and not (node.attributes["random"] or any(needed[3:]))
+
+    def _wide(self, node: Node) -> DType:
+        return promote(node.inputs[0].dtype, "float32")
+
+    def _scores(self, node: Node) -> Value:
+        q, k = node.inputs[:2]
+        return hidden(self._wide(node), *q.shape[:3], k.shape[2])
+
+    def _scoring(self, node: Node) -> Size:
+        return 2 * node.inputs[1].shape[2] * node.inputs[0].type.size
+
+    def _mixing(self, node: Node) -> Size:
+        return 2 * node.inputs[1].shape[2] * node.outputs[0].type.size

@@ -1,0 +1,129 @@
+"""What automatic differentiation would record for a lowered graph, found without running it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import cast
+
+from plait.ops.graph import Block, Graph, Node, nodes
+from plait.ops.primitives.declaration import Costed
+from plait.ops.types import rank
+from plait.ops.value import Value
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    node: Node
+    needed: tuple[bool, ...]
+    """The inputs that it gives a gradient to. None does if the loss does not depend on it."""
+    kept: Sequence[Value]
+    """What it holds on to until then. For a loop, see its `body`."""
+    body: Tape | None = None
+
+    @property
+    def declared(self) -> Costed:
+        return cast(Costed, self.node.operation)
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """Consecutive entries of one layer, or of none."""
+
+    entries: tuple[Entry, ...]
+    layer: str | None = None
+    recomputed: bool = False
+    """Whether only its inputs are kept, and the backward pass runs it again."""
+
+    def replayed(self) -> tuple[Entry, ...]:
+        """What is run again. That stops as soon as the last tensor to be kept exists."""
+        keeping = [i for i, entry in enumerate(self.entries) if entry.kept or entry.body]
+        if not keeping:
+            return ()
+        last = self.entries[keeping[-1]]
+        must_run = bool(last.body) or not set(last.kept) <= set(last.node.inputs)
+        return self.entries[: keeping[-1] + must_run]
+
+
+@dataclass(frozen=True, eq=False)
+class Tape:
+    arguments: tuple[Value, ...]
+    segments: tuple[Segment, ...]
+    results: tuple[Value, ...]
+    roots: tuple[Value, ...]
+    """The results that the backward pass starts from."""
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for segment in self.segments for entry in segment.entries]
+
+
+def record(
+    lowered: Graph, wrt: Iterable[str] = (), of: Iterable[str] = (), *, recompute: bool = False
+) -> Tape:
+    """The tape for the gradient of the outputs `of`, for the parameters `wrt`.
+
+    With `recompute`, each outermost layer is checkpointed.
+    """
+    block = Block(tuple(lowered.sources.values()), lowered.body, lowered.results)
+    leaves = {lowered.parameters[name].value for name in wrt}
+    roots = tuple(lowered.outputs[name] for name in of)
+    layers = set(lowered.layers)
+    runs = groupby(_entries(block, leaves, roots), lambda e: layer_of(e.node.origin.path, layers))
+    segments = (Segment(tuple(run), layer, recompute and layer is not None) for layer, run in runs)
+    return Tape(block.arguments, tuple(segments), block.results, roots)
+
+
+def layer_of(path: str, layers: Collection[str]) -> str | None:
+    """The outermost of the layers that `path` lies in."""
+    return next((prefix for prefix in prefixes(path) if prefix in layers), None)
+
+
+def prefixes(path: str) -> list[str]:
+    """For `a.b`: the root, `a` and `a.b`."""
+    return ["", *(path[:i] for i, c in enumerate(path) if c == "."), *filter(None, [path])]
+
+
+def _entries(block: Block, leaves: set[Value], roots: Iterable[Value]) -> list[Entry]:
+    tracked = _tracked(block, leaves)
+    reached = tracked.intersection(roots)
+    entries = []
+    for node in reversed(list(nodes(block.body))):
+        active = not reached.isdisjoint(node.outputs)
+        needed = tuple(active and value in tracked for value in node.inputs)
+        reached.update(value for value, wanted in zip(node.inputs, needed, strict=True) if wanted)
+        kept = cast(Costed, node.operation).retains(node, needed) if active else ()
+        body = None
+        if inner := node.attributes.get("body"):
+            starts = _loop_leaves(node, tracked) if active else set()
+            segment = Segment(tuple(_entries(inner, starts, inner.results)))
+            body = Tape(inner.arguments, (segment,), inner.results, inner.results)
+        entries.append(Entry(node, needed, kept, body))
+    return entries[::-1]
+
+
+def _tracked(block: Block, leaves: set[Value]) -> set[Value]:
+    """The values that depend differentiably on the leaves."""
+    tracked = set(leaves)
+    for node in nodes(block.body):
+        if not cast(Costed, node.operation).differentiable or tracked.isdisjoint(node.inputs):
+            continue
+        outputs: Iterable[Value] = node.outputs
+        if inner := node.attributes.get("body"):
+            within = _tracked(inner, _loop_leaves(node, tracked))
+            outputs = (y for y, made in zip(outputs, inner.results, strict=True) if made in within)
+        tracked.update(value for value in outputs if rank(value.dtype) >= 2)
+    return tracked
+
+
+def _loop_leaves(node: Node, tracked: set[Value]) -> set[Value]:
+    """The tracked arguments of a loop's body. A carry is one if any pass makes it so."""
+    body, carried = node.attributes["body"], node.attributes["carried"]
+    leaves = {a for a, given in zip(body.arguments, node.inputs, strict=True) if given in tracked}
+    while True:
+        within = _tracked(body, leaves)
+        pairs = zip(body.arguments[:carried], body.results, strict=False)
+        if not (more := {argument for argument, after in pairs if after in within} - leaves):
+            return leaves
+        leaves |= more
