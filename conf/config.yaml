@@ -31,7 +31,9 @@ model:
 train:
   steps: 600
   batch_size: 12
-  micro_batch_size: null
+  micro_batch_size: null  # or auto, for the largest that fits
+  memory_gb: null
+  check_memory: true
   context: null
   clip: 1.0
   precision: fp32

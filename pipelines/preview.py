@@ -2,15 +2,33 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from typing import Any
 
+from plait.pipelines.artifacts import ArtifactType
+from plait.pipelines.costing.admission import host_share, training_steps
+from plait.pipelines.costing.rehearsal import rehearse
+from plait.pipelines.costing.report import Report, cost_model
 from plait.pipelines.models.model import Model
 from plait.pipelines.plan import Plan
 from plait.pipelines.scheduler import history_label, task_for
 from plait.pipelines.store import Record, Store
 
 
-def preview(plan: Plan, store: Store) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Preview:
+    steps: Mapping[str, Mapping[str, Any]]
+    model: Report | None
+
+    def to_json(self) -> dict[str, Any]:
+        # Through text, so that callers in Python get exactly what the command prints.
+        return json.loads(json.dumps(asdict(self)))
+
+
+def preview(plan: Plan, store: Store, *, local: bool = False) -> Preview:
+    """`local` says that it would run on this machine, whose memory then counts."""
     records: dict[str, Record] = {}
     steps: dict[str, dict[str, Any]] = {}
     for name, planned in plan.steps.items():
@@ -28,11 +46,15 @@ def preview(plan: Plan, store: Store) -> dict[str, Any]:
             "cached": reason is None,
             "reason": reason,
         }
-    types = plan.retyped({name: record.type for name, record in records.items()})
-    models = [types[name] for name in plan.steps if isinstance(types[name], Model)]
-    return {"steps": steps, "model": _describe(models[-1]) if models else None}
+    done = {name: store.artifact(record) for name, record in records.items()}
+    return Preview(steps, _cost_last_model(plan, plan.retyped(rehearse(plan, done)), local))
 
 
-def _describe(model: Any) -> dict[str, Any]:
-    count = sum(variable.value.type.size for variable in model.graph().parameters.values())
-    return {"parameters": count if isinstance(count, int) else str(count)}
+def _cost_last_model(plan: Plan, types: Mapping[str, ArtifactType], local: bool) -> Report | None:
+    """The last training if there is one, and otherwise the last model's forward pass."""
+    if trainings := list(training_steps(plan, types)):
+        last, backend = trainings[-1], trainings[-1].planned.setting.backend
+        device = host_share(backend, last.settings.workers) if local else None
+        return cost_model(last.model, last.settings, backend, last.data, device)
+    models = [type for name in plan.steps if isinstance(type := types[name], Model)]
+    return cost_model(models[-1], backend=plan.manifest.backend) if models else None

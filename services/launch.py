@@ -10,6 +10,7 @@ from types import FrameType
 
 from plait.backends.selection import require
 from plait.errors import located
+from plait.pipelines.costing.admission import admit
 from plait.pipelines.home import home
 from plait.pipelines.plan import Plan
 from plait.pipelines.scheduler import Scheduler
@@ -51,8 +52,10 @@ class Launch(ExitStack):
     def __init__(self, plans: Sequence[Plan], sweep: Sweep | None = None) -> None:
         super().__init__()
         self._plans, self._sweep = plans, sweep
-        if cluster.is_private(plans[0].manifest.cluster):
+        if local := cluster.is_private(plans[0].manifest.cluster):
             _require_backends(plans)
+        for plan in plans:
+            admit(plan, local=local)
 
     def __enter__(self) -> Launch:
         plan = self._plans[0]

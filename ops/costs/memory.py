@@ -21,6 +21,8 @@ class Footprint:
     """What the forward pass leaves for the backward pass, by the path of its first keeper."""
     peak: int
     """The most at any moment: retained tensors, temporaries and gradients."""
+    accumulates: bool
+    """Whether the weights' gradients are resident, and so no part of the peak."""
 
 
 def footprint(
@@ -34,7 +36,7 @@ def footprint(
     run.forward()
     retained = run.retained()
     run.backward(accumulates)
-    return Footprint(retained, run.peak)
+    return Footprint(retained, run.peak, accumulates)
 
 
 class _Run:

@@ -65,8 +65,8 @@ def product_for_each_factor(node: Node, needed: Sequence[bool]) -> Size:
     return cast(Costed, node.operation).matmul_flops(node) * sum(needed[:2])
 
 
-def like_output(copies: int) -> BackwardCount:
-    return lambda node, needed: copies * node.outputs[0].type.nbytes
+def no_scratch(node: Node, needed: Sequence[bool]) -> Size:
+    return 0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -79,7 +79,7 @@ class Costed:
     backward_flops: BackwardCount = product_for_each_factor
     elementwise: Count = per_output
     retains: Retains = keeps_nothing
-    scratch: BackwardCount = like_output(0)
+    scratch: BackwardCount = no_scratch
     """Bytes that its backward pass needs for a moment, besides the gradients themselves."""
     view: bool = False
     """Whether the output can share the memory of the first input."""

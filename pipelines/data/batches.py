@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -71,6 +72,14 @@ class Examples(ABC):
     def training_batch(self, drawn: Indices) -> Batch:
         """The examples for any slice of what `draw` gave."""
 
+    def largest_shape(self, name: str) -> tuple[int, ...]:
+        """Of one row of a column, in the batch that pads it the most."""
+        name = self._type.masks.get(name, name)
+        return tuple(self._longest(name) if n is None else n for n in self._stored[name].shape)
+
+    @abstractmethod
+    def _longest(self, name: str) -> int: ...
+
     def _within(self, indices: Indices) -> np.ndarray:
         array = np.asarray(indices, dtype=np.int64)
         if array.size and not 0 <= array.min() <= array.max() < len(self):
@@ -131,6 +140,9 @@ class Windows(Examples):
             {"tokens": [w[:-1] for w in windows], "targets": [w[1:] for w in windows]}
         )
 
+    def _longest(self, name: str) -> int:
+        return min(self._context, len(self._tokens) - 1)
+
 
 class Rows(Examples):
     """Rows, which training visits in a new order each epoch, running on from one to the next."""
@@ -175,6 +187,13 @@ class Rows(Examples):
             if self._type.labels:
                 rows[-1]["label"] = self._type.labels[chunk.column("label")[row].as_py()]
         return rows
+
+    def _longest(self, name: str) -> int:
+        offsets = (chunk.column(name).offsets.to_numpy() for chunk in self._chunks)
+        elements = max((int(np.diff(ends).max(initial=0)) for ends in offsets), default=0)
+        least = self._type.pad_to if name in ("tokens", "targets") else None
+        inner = math.prod(filter(None, self._stored[name].shape))
+        return max(least or 1, elements // inner)
 
     def _locate(self, indices: Indices) -> list[tuple[pa.RecordBatch, int]]:
         numbers = self._within(indices)

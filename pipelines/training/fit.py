@@ -28,6 +28,7 @@ from plait.pipelines.training.checkpoints import (
 from plait.pipelines.training.evaluation import scoring_graph
 from plait.pipelines.training.feed import check_context, check_feed
 from plait.pipelines.training.loop import Loop
+from plait.pipelines.training.meter import Meter
 from plait.pipelines.training.resumption import announce, check_resumable
 from plait.pipelines.training.settings import Training
 
@@ -53,8 +54,9 @@ class Fit(Step, Training):
         return model.model_copy(update={"updates": self.steps, "continues": False})
 
     def identity(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        config = self.model_dump(mode="json", exclude={"log_every", "checkpoint", "compile"})
-        if not (self.micro_batch_size and self.graphs(inputs["model"])[0].placement_sensitive):
+        inert = {"log_every", "checkpoint", "compile", "memory_gb", "check_memory"}
+        config = self.model_dump(mode="json", exclude=inert)
+        if not (self.fixed_micro_batch and self.graphs(inputs["model"])[0].placement_sensitive):
             config["micro_batch_size"] = None
         if self.checkpoint.source:
             config["resume"] = digest_file(find_checkpoint(self.checkpoint.source).path / MARKER)
@@ -66,6 +68,8 @@ class Fit(Step, Training):
         trained = self.check(context, model.type, data.type)
         graph, update = self.graphs(model.type)
         end = self._end(context)
+        backend = open_backend(context.backend)
+        meter = Meter(self, model.type, update, data, context.backend, context.note)
         if start := self._start(context, model):
             check_resumable(start, model.type, end)
             announce(start, end, context.note)
@@ -74,11 +78,10 @@ class Fit(Step, Training):
         else:
             arrays = read_arrays(model.path / WEIGHTS_FILE, graph.variables)
             arrays |= update.graph.initial_arrays(context.seed)
-        backend = open_backend(context.backend)
         context.record(device=backend.device, precision=self.precision)
         learner = open_learner(backend, graph, update, arrays, compiled=self.compile)
         del arrays
-        Loop(self, context, learner, Artifact(model.path, trained), data, start, end).run()
+        Loop(meter, context, learner, Artifact(model.path, trained), data, start, end).run()
         return trained
 
     def graphs(self, model: Model) -> tuple[Graph, Update]:

@@ -26,7 +26,7 @@ from plait.pipelines.training import checkpoints
 from plait.pipelines.training.checkpoints import BEST, Checkpoint, Position
 from plait.pipelines.training.evaluation import Evaluator, scoring_graph
 from plait.pipelines.training.feed import Feed
-from plait.pipelines.training.settings import Training
+from plait.pipelines.training.meter import FLOP_RATE, Meter
 
 SERIES_FILE = "series.json"
 
@@ -35,7 +35,7 @@ class Throughput:
     """Items a second, over the time spent on updates alone."""
 
     def __init__(self) -> None:
-        self.items, self._start = 0, time.perf_counter()
+        self.items, self.flops, self._start = 0, 0, time.perf_counter()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -50,7 +50,7 @@ class Throughput:
 class Loop:
     def __init__(
         self,
-        settings: Training,
+        meter: Meter,
         context: Context,
         learner: Learner,
         model: Artifact[Model],
@@ -58,7 +58,8 @@ class Loop:
         start: Checkpoint | None,
         end: Position,
     ) -> None:
-        self.settings, self.context, self.learner = settings, context, learner
+        self.meter, self.context, self.learner = meter, context, learner
+        self.settings = settings = meter.settings
         self.model, self.start, self.end = model, start, end
         backend, window = learner.backend, settings.context or model.type.context
         self.examples = open_split(data, TRAIN, context=window)
@@ -96,15 +97,18 @@ class Loop:
                     self._checkpoint(update, best)
             self._write(output, total, best)
         latest = {name: value for _, values in self.series for name, value in values.items()}
-        wanted = ("train/loss", f"train/{self.unit}_per_second")
+        wanted = ("train/loss", f"train/{self.unit}_per_second", FLOP_RATE)
         self.context.report({name: latest[name] for name in wanted if name in latest})
+        self.context.report(self.meter.results())
 
     def _update(self, update: int, lr: float) -> None:
         size, seed = self.settings.batch_size, self.context.seed
         drawn = self.examples.draw(seed, update - 1, size)
-        rows = self.settings.micro_batch_size or size
+        rows = self.settings.fixed_micro_batch or size
         batches = [self.examples.training_batch(drawn[i : i + rows]) for i in range(0, size, rows)]
-        outcome = self.learner.step(list(map(self.feed, batches)), lr, derive_seed(seed, update))
+        inputs = list(map(self.feed, batches))
+        outcome = self.learner.step(inputs, lr, derive_seed(seed, update))
+        self.throughput.flops += self.meter.flops(inputs)
         self.unread.append((update, outcome))
         counted = self.unit == "tokens" and "mask" in batches[0]
         self.throughput.items += sum(int(b["mask"].sum()) for b in batches) if counted else size
@@ -127,6 +131,7 @@ class Loop:
     def _log(self, update: int, lr: float) -> None:
         figures = self._read_outcomes()
         rate = self.throughput.rate()
+        figures |= self.meter.figures(rate * self.throughput.flops / max(self.throughput.items, 1))
         self._report(update, {**figures, "train/lr": lr, f"train/{self.unit}_per_second": rate})
         detail = f"loss {figures.get('train/loss', math.nan):.4f}  {rate:,.0f} {self.unit}/s"
         self.context.progress(update, self.settings.steps, detail)
@@ -138,7 +143,7 @@ class Loop:
             settings, size = self.settings, len(self.evaluator.examples)
             count = min(size, settings.eval_examples or size)
             indices = [i * size // count for i in range(count)]
-            rows = settings.micro_batch_size or settings.batch_size
+            rows = settings.fixed_micro_batch or settings.batch_size
             means = self.evaluator(self.learner.arrays, indices, rows, self.context.seed).means()
             if not math.isfinite(loss := means["loss"]):
                 raise self._diverged(f"the validation loss is {loss} at update {update}")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from plait.ops.schema import Config
 from plait.ops.types import Precision
@@ -29,8 +29,12 @@ class Training(Config):
     """Updates in all, counting those of a checkpoint that it goes on from."""
     batch_size: PositiveInt
     """Examples in each update."""
-    micro_batch_size: PositiveInt | None = None
+    micro_batch_size: PositiveInt | Literal["auto"] | None = None
     """Examples in each pass through the model; by default the whole batch."""
+    memory_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """Each worker's memory in GiB; by default what its device turns out to have."""
+    check_memory: bool = True
+    """Whether to refuse a step that is predicted not to fit."""
     context: PositiveInt | None = None
     """Tokens in a window; by default the model's context."""
     optimizer: OptimizerSpec = OptimizerSpec()
@@ -51,3 +55,8 @@ class Training(Config):
     eval_examples: PositiveInt | None = None
     """Score only this many, evenly spread, and report them as `validation_sample/...`."""
     checkpoint: Checkpointing = Checkpointing()
+
+    @property
+    def fixed_micro_batch(self) -> int | None:
+        """None where it is the whole batch, or is still to be chosen."""
+        return None if self.micro_batch_size == "auto" else self.micro_batch_size

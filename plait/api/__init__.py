@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait.api.composition import App
+from plait.api.planning import preview_manifest, preview_model
 from plait.api.sweeps import plan_grid, plan_search, run_sweep
 from plait.pipelines.plan import compile_plan
-from plait.pipelines.preview import preview
 from plait.pipelines.sweep import Sweep
 from plait.pipelines.trial import Trial
-from plait.services.launch import Launch, open_store
+from plait.services.launch import Launch
 
 
 def run(
@@ -45,10 +45,13 @@ def prepare(app: App, overrides: Sequence[str], multirun: bool) -> Trial | Sweep
     )
 
 
-def plan(overrides: Sequence[str] | str = (), *, config_dir: str | None = None) -> dict[str, Any]:
-    """Check a manifest, and give what `plait plan --json` prints."""
-    compiled = compile_plan(App(config_dir).compose(_listed(overrides)))
-    return preview(compiled, open_store(compiled))
+def plan(
+    overrides: Sequence[str] | str = (), *, model: str | None = None, config_dir: str | None = None
+) -> dict[str, Any]:
+    """Check a manifest, or cost a `model` alone, and give what `plait plan --json` prints."""
+    app, listed = App(config_dir), _listed(overrides)
+    found = preview_manifest(app, listed) if model is None else preview_model(app, model, listed)
+    return found.to_json()
 
 
 def _listed(overrides: Sequence[str] | str) -> list[str]:

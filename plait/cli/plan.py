@@ -1,26 +1,97 @@
-"""`plait plan`: check a manifest, and show what a launch would do."""
+"""`plait plan`: check a manifest, and show what a launch would do and cost."""
 
 from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-from plait.api import plan
+from plait.api.composition import App
+from plait.api.planning import preview_manifest, preview_model
+from plait.cli.display import printable
+from plait.errors import InputError
+from plait.ops.costs.tree import Part
+from plait.pipelines.costing import wording
+from plait.pipelines.costing.page import report_page
+from plait.pipelines.costing.report import Report
+
+Row = Sequence[str]
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("plait plan", description=__doc__)
-    parser.add_argument("overrides", nargs="*", help="as for `plait run`")
-    parser.add_argument("--config-dir", "-cd", help="another folder of config groups")
-    parser.add_argument("--json", action="store_true")
+    add = parser.add_argument
+    add("overrides", nargs="*", help="as for `plait run`")
+    add("--config-dir", "-cd", help="another folder of config groups")
+    add("--model", metavar="NAME", help="cost a preset, file, folder, run or hub model alone")
+    add("--json", action="store_true", help="print everything, as JSON")
+    add("--depth", type=int, default=3, help="levels of the model's tree to show (default: 3)")
+    add("--lowering", action="store_true", help="show which composites run as native kernels")
+    add("--html", metavar="FILE", type=Path, help="write the model as a self-contained page")
     args = parser.parse_intermixed_args(arguments)
-    report = plan(args.overrides, config_dir=args.config_dir)
+    app = App(args.config_dir)
+    if args.model is None:
+        preview = preview_manifest(app, args.overrides)
+    else:
+        preview = preview_model(app, args.model, args.overrides)
+    if (args.html or args.lowering) and not preview.model:
+        raise InputError("no step of this pipeline makes a model", hint="give one with --model")
+    if args.html and preview.model:
+        _write(args.html, report_page(preview.model, args.model or "model"))
     if args.json:
-        print(json.dumps(report, indent=2))
+        print(json.dumps(preview.to_json(), indent=2))
         return 0
-    for name, step in report["steps"].items():
-        print(f"{name:<12}{step['op']:<20}{step['reason'] or 'cached'}")
-    if report["model"]:
-        print(f"parameters: {report['model']['parameters']}")
+    blocks = [_aligned(list(_steps(preview.steps)))] if preview.steps else []
+    if preview.model:
+        blocks += [_lowering(preview.model)] if args.lowering else _model(preview.model, args.depth)
+    print(printable("\n\n".join(blocks)))
     return 0
+
+
+def _write(path: Path, page: str) -> None:
+    try:
+        path.write_text(page, "utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}", place="--html") from None
+
+
+def _steps(steps: Mapping[str, Mapping[str, Any]]) -> Iterator[Row]:
+    yield "step", "op", "needs", "backend", "resources", "state"
+    for name, step in steps.items():
+        asked = {**step["resources"], **step["resources"].get("custom", {})}
+        resources = " ".join(f"{key}={n:g}" for key, n in asked.items() if key != "custom")
+        needs = ", ".join(dict.fromkeys(step["in"].values()))
+        state = "cached" if step["cached"] else f"runs: {step['reason']}"
+        yield name, step["op"], needs, step["backend"] or "", resources or "default", state
+
+
+def _model(report: Report, depth: int) -> Iterator[str]:
+    yield wording.conditions(report)
+    header = ("node", "op", "output", *wording.COLUMNS)
+    yield _aligned([header, *_tree(report.tree, depth)], numbers=len(wording.COLUMNS))
+    for heading, figures in wording.sections(report).items():
+        yield f"{heading}\n{_aligned([(f'  {key}', n) for key, n in figures.items()], numbers=1)}"
+    yield from wording.caveats(report)
+
+
+def _tree(part: Part, depth: int, indent: str = "") -> Iterator[Row]:
+    output = " ".join([*part.outputs[:1], *["..."] * (len(part.outputs) > 1)])
+    yield indent + wording.title_of(part), part.op, output, *wording.figures_of(part)
+    for child in part.children if depth > 0 else ():
+        yield from _tree(child, depth - 1, f"{indent}  ")
+
+
+def _lowering(report: Report) -> str:
+    rows = [(x.op, x.runs, f"{x.count:,}", x.first, x.why) for x in report.lowering]
+    header = ("op", "runs as", "calls", "first at", "why")
+    return f"{wording.conditions(report)}\n\n{_aligned([header, *rows])}"
+
+
+def _aligned(rows: Sequence[Row], numbers: int = 0) -> str:
+    """The last `numbers` columns are set flush right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    sides = "<" * (len(widths) - numbers) + ">" * numbers
+    lines = (zip(row, sides, widths, strict=True) for row in rows)
+    return "\n".join("  ".join(f"{c:{s}{w}}" for c, s, w in line).rstrip() for line in lines)

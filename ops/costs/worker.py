@@ -1,0 +1,115 @@
+"""One worker's share of a training update, or of an evaluation: its work and its memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from plait.ops.costs.memory import Footprint, footprint
+from plait.ops.costs.tape import Tape, layer_of, record
+from plait.ops.costs.work import Work, total_work
+from plait.ops.graph import Graph, Variable
+from plait.ops.passes import lower
+from plait.ops.sizes import evaluate
+from plait.ops.update import LOSS_SUM, Update
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes."""
+
+    weights: int
+    """Parameters, and state that is not trained."""
+    gradients: int
+    optimizer: int
+    activations: int
+    """What the forward pass retains for the backward pass."""
+    peak: int
+    peak_during: str
+
+
+@dataclass(frozen=True, eq=False)
+class Worker:
+    lowered: Graph
+    """With the kernels of its backend in place."""
+    update: Update | None = None
+    """Without one, the graph is only evaluated."""
+    shards: int = 1
+    """How many workers share the weights, gradients and optimizer state between them."""
+    recompute: bool = False
+    in_place: bool = False
+    """Whether the update writes over the old weights and state."""
+    on_host: bool = False
+    """Whether the device's memory is also where weights are loaded and checkpoints are made."""
+
+    @cached_property
+    def tape(self) -> Tape:
+        if not self.update:
+            return record(self.lowered)
+        wrt = self.update.differentiated
+        return record(self.lowered, wrt, [LOSS_SUM], recompute=self.recompute)
+
+    @cached_property
+    def work(self) -> Work:
+        """Of one micro-batch, in terms of its sizes."""
+        return total_work(self.tape)
+
+    def footprint(self, sizes: Mapping[str, int], *, accumulates: bool = False) -> Footprint:
+        resident = [variable.value for variable in self.lowered.variables.values()]
+        return footprint(self.tape, sizes, resident, accumulates=accumulates or self.shards > 1)
+
+    def memory(self, passing: Footprint) -> Memory:
+        """`passing` is the `footprint` of one micro-batch."""
+        graph, update = self.lowered, self.update
+        trained = [graph.parameters[name] for name in (update.differentiated if update else ())]
+        weights = self._shard(graph.parameters.values()) + _bytes(graph.state.values())
+        gradients = self._shard(trained)
+        optimizer = self._shard(update.graph.state.values()) if update else 0
+        held = weights + optimizer
+        phases = {
+            "the backward pass" if update else "the forward pass": (
+                held + gradients * passing.accumulates + self._gathered + passing.peak
+            ),
+            "the update": held + gradients + self._update_scratch,
+            "loading and saving": held + held * self.shards if self.on_host else 0,
+        }
+        during = max(phases, key=lambda phase: phases[phase])
+        retained = sum(passing.retained.values())
+        return Memory(weights, gradients, optimizer, retained, phases[during], during)
+
+    def _shard(self, variables: Iterable[Variable]) -> int:
+        """Each is cut along its first axis, and the last piece is padded."""
+        total = 0
+        for variable in variables:
+            rows = evaluate(variable.value.shape[0], {}) if variable.value.ndim else 1
+            total += _bytes([variable]) // max(rows, 1) * -(-rows // self.shards)
+        return total
+
+    @cached_property
+    def _gathered(self) -> int:
+        """Whole copies: what is in no layer, the layer at work with its gradients, and the next."""
+        if self.shards == 1 or not self.update:
+            return 0
+        whole: Counter[str | None] = Counter()
+        trained: Counter[str | None] = Counter()
+        layers = set(self.lowered.layers)
+        for name, variable in self.lowered.parameters.items():
+            whole[layer := layer_of(name, layers)] += _bytes([variable])
+            trained[layer] += _bytes([variable]) * variable.trainable
+        outside = whole.pop(None, 0) + trained.pop(None, 0)
+        return outside + sum(sorted(whole.values())[-2:]) + max(trained.values(), default=0)
+
+    @cached_property
+    def _update_scratch(self) -> int:
+        if not self.update:
+            return 0
+        if self.in_place:  # One gradient at a time is squared, for the norm.
+            return max(self._shard([self.lowered.parameters[n]]) for n in self.update.rules)
+        rules = lower(self.update.graph)
+        return footprint(record(rules), {}, rules.sources.values()).peak // self.shards
+
+
+def _bytes(variables: Iterable[Variable]) -> int:
+    return sum(evaluate(variable.value.type.nbytes, {}) for variable in variables)

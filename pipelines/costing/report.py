@@ -1,0 +1,175 @@
+"""The costs of a model, as `plait plan` gives them."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from plait.backends.choice import BackendChoice
+from plait.backends.lowering import Lowering, explain, explain_update
+from plait.backends.memory import is_host_memory
+from plait.backends.selection import traits_of
+from plait.ops import tensor as T
+from plait.ops.costs.inventory import count_parameters, key_value_cache
+from plait.ops.costs.tree import Part, cost_tree
+from plait.ops.costs.worker import Worker
+from plait.ops.graph import Graph
+from plait.ops.sizes import evaluate, product
+from plait.ops.tracing import Tracer
+from plait.ops.types import is_float
+from plait.ops.update import LOSS_COUNT, LOSS_SUM, build_update
+from plait.pipelines.data.types import Dataset
+from plait.pipelines.models.model import Model
+from plait.pipelines.training.budget import Budget, open_axes, sizes_for
+from plait.pipelines.training.settings import Training
+
+_ASSUMED_VOCAB, _ASSUMED_CLASSES, _ASSUMED_LENGTH = 1024, 2, 16_384
+
+
+@dataclass(frozen=True)
+class Flops:
+    """For each token or example. All but `elementwise` are matmul FLOPs."""
+
+    forward: float
+    training: float | None
+    """Forward, backward and `recomputed`."""
+    recomputed: float
+    elementwise: float
+    """Elements that the forward pass computes outside matrix products."""
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """Bytes on each worker."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    peak: int
+    peak_during: str
+    key_value_cache: int
+    """To generate a micro-batch at full length. It is no part of the peak."""
+    available: int | None
+    refusal: str | None
+    """Why a launch would be refused, and what would fit."""
+
+
+@dataclass(frozen=True)
+class Report:
+    parameters: int
+    trainable: int
+    active: int
+    estimated: bool
+    """Whether the parameter counts rest on a size that only a run can tell."""
+    assumed: dict[str, int]
+    """Such sizes, and lengths of rows that are not known."""
+    unit: str
+    sizes: dict[str, int]
+    """Of one micro-batch."""
+    settings: dict[str, Any]
+    flops: Flops
+    memory: MemoryUse
+    placement_sensitive: list[str]
+    lowering: list[Lowering]
+    tree: Part
+
+
+def cost_model(
+    model: Model,
+    training: Training | None = None,
+    backend: BackendChoice | None = None,
+    data: Dataset | None = None,
+    device: int | None = None,
+) -> Report:
+    """The costs of `training`, or without it of one row's forward pass.
+
+    `device` is one worker's memory in bytes, if that is known.
+    """
+    backend = backend or BackendChoice()
+    traits, assumed = traits_of(backend), assumed_sizes(model)
+    precision = training.precision if training else "fp32"
+    graph = model.graph(training=bool(training), precision=precision, sizes=assumed)
+    estimated = bool(assumed)
+    lengths, guessed = row_lengths(model, graph, data, training and training.context)
+    settings: dict[str, Any] = {"backend": backend.label, "precision": precision}
+    available = refusal = None
+    if training:
+        update = build_update(_with_loss(graph), training.optimizer, training.clip, precision)
+        budget = Budget(training, update, backend, lengths)
+        worker, rows = budget.worker, budget.rows(device)
+        passing, available = budget.footprint(rows), budget.room(device)
+        refusal = budget.refusal(rows, device)
+        shown = {"batch_size", "workers", "strategy", "activation_checkpointing"}
+        settings |= {"optimizer": training.optimizer.op, **training.model_dump(include=shown)}
+    else:
+        worker, rows = Worker(traits.lower(graph), on_host=is_host_memory(backend)), 1
+        passing = worker.footprint(sizes_for(graph, rows, lengths))
+
+    sizes = sizes_for(graph, rows, lengths)
+    tokens = graph.inputs.get("tokens")
+    items = evaluate(product(tokens.shape), sizes) if tokens is not None else rows
+    counts, work = count_parameters(worker.lowered, sizes, items), worker.work
+    forward, total, again, elementwise = (
+        _whole(evaluate(n, sizes) / items)
+        for n in (work.forward, work.training, work.recomputed, work.elementwise)
+    )
+    rules = explain_update(traits, worker.update) if worker.update else []
+    return Report(
+        parameters=counts.total,
+        trainable=counts.trainable,
+        active=counts.active,
+        estimated=estimated,
+        assumed=assumed | {size: lengths[size] for size in guessed},
+        unit="example" if tokens is None else "token",
+        sizes=sizes,
+        settings=settings | {"micro_batch_size": rows},
+        flops=Flops(forward, total if training else None, again, elementwise),
+        memory=MemoryUse(
+            **asdict(worker.memory(passing)),
+            key_value_cache=key_value_cache(graph, sizes),
+            available=available,
+            refusal=refusal and str(refusal),
+        ),
+        placement_sensitive=list(map(str, graph.placement_sensitive)) if training else [],
+        lowering=[*explain(traits, graph.body), *rules],
+        tree=cost_tree(graph, worker.tape, sizes, passing.retained),
+    )
+
+
+def assumed_sizes(model: Model) -> dict[str, int]:
+    """Likely values of the sizes that only a run can tell."""
+    vocab = (model.tokenizer and model.tokenizer.expected_vocab) or _ASSUMED_VOCAB
+    unknown = (n for n, size in model.sizes.items() if not (size or model.spec.settings.get(n)))
+    return {name: vocab if name == "vocab" else _ASSUMED_CLASSES for name in unknown}
+
+
+def row_lengths(
+    model: Model, graph: Graph, data: Dataset | None, context: int | None
+) -> tuple[dict[str, int], list[str]]:
+    """The open sizes of a row at their largest, and which of them the real rows may not reach."""
+    context = context or model.context
+    lengths, guessed = {}, []
+    for size, (name, axis) in open_axes(graph).items():
+        if not axis:
+            continue
+        column = data and data.columns.get(model.spec.inputs[name].column or name)
+        known = column.shape[axis - 1] if column and axis <= len(column.shape) else None
+        known = known or (context if not data or data.document else data.pad_to)
+        lengths[size] = known or context or _ASSUMED_LENGTH
+        guessed += [] if known else [size]
+    return lengths, guessed
+
+
+def _with_loss(graph: Graph) -> Graph:
+    """A model that has no loss, such as a bare encoder, is costed as if all its outputs had one."""
+    if {LOSS_SUM, LOSS_COUNT} <= graph.outputs.keys():
+        return graph
+    with Tracer().active() as recording:
+        sums = [y.sum() for y in graph.outputs.values() if is_float(y.dtype)]
+        loss = {LOSS_SUM: sum(sums, T.constant(0.0)), LOSS_COUNT: T.constant(1)}
+    return replace(graph, body=(*graph.body, *recording.body), outputs={**graph.outputs, **loss})
+
+
+def _whole(number: float) -> float:
+    return int(number) if number.is_integer() else number

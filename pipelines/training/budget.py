@@ -1,0 +1,142 @@
+"""Whether a training step fits its device, and what would."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from plait.backends.choice import BackendChoice
+from plait.backends.memory import is_host_memory
+from plait.backends.selection import traits_of
+from plait.errors import InputError
+from plait.ops.costs.memory import Footprint
+from plait.ops.costs.worker import Memory, Worker
+from plait.ops.graph import Graph
+from plait.ops.sizes import Symbolic
+from plait.ops.update import Update
+from plait.pipelines.training.settings import Training
+
+GIB = 2**30
+AUTO_SHARE = 0.8
+"""How much of a device `auto` fills. The rest is for the framework, and for fragmentation."""
+_WORKER_COUNTS = tuple(2**n for n in range(1, 11))
+
+
+def open_axes(graph: Graph) -> dict[str, tuple[str, int]]:
+    """Each symbolic size of the graph's inputs, with the first input and axis that has it."""
+    found: dict[str, tuple[str, int]] = {}
+    for name, value in graph.inputs.items():
+        for axis, size in enumerate(value.shape):
+            if isinstance(size, Symbolic):
+                found.setdefault(str(size), (name, axis))
+    return found
+
+
+def sizes_for(graph: Graph, rows: int, lengths: Mapping[str, int]) -> dict[str, int]:
+    """The first axis of an input counts rows. `lengths` has its other open sizes."""
+    return {size: lengths[size] if axis else rows for size, (_, axis) in open_axes(graph).items()}
+
+
+def in_words(nbytes: float) -> str:
+    unit = min(4, max(0, (int(nbytes).bit_length() - 1) // 10))
+    name = ("B", "KiB", "MiB", "GiB", "TiB")[unit]
+    return f"{nbytes / 1024**unit:,.{min(unit, 1)}f} {name}"
+
+
+@dataclass(frozen=True, eq=False)
+class Budget:
+    settings: Training
+    update: Update
+    backend: BackendChoice
+    lengths: Mapping[str, int]
+    """Of the longest row."""
+
+    @cached_property
+    def worker(self) -> Worker:
+        traits, settings = traits_of(self.backend), self.settings
+        return Worker(
+            traits.lower(self.update.measured),
+            self.update,
+            shards=settings.workers if settings.strategy == "fsdp" else 1,
+            recompute=settings.activation_checkpointing,
+            in_place=traits.updates_in_place(self.update),
+            on_host=is_host_memory(self.backend),
+        )
+
+    @property
+    def share(self) -> int:
+        """The most rows of a batch that one worker takes."""
+        return -(-self.settings.batch_size // self.settings.workers)
+
+    def footprint(self, rows: int) -> Footprint:
+        sizes = sizes_for(self.update.measured, rows, self.lengths)
+        return self.worker.footprint(sizes, accumulates=rows < self.share)
+
+    def memory(self, rows: int) -> Memory:
+        return self.worker.memory(self.footprint(rows))
+
+    def room(self, device: int | None) -> int | None:
+        """One worker's bytes: as the settings state them, or else those of the `device` found."""
+        return int(self.settings.memory_gb * GIB) if self.settings.memory_gb else device
+
+    def rows(self, device: int | None) -> int:
+        """The micro-batch size, with `auto` worked out."""
+        asked, room = self.settings.micro_batch_size, self.room(device)
+        if isinstance(asked, int):
+            return min(asked, self.share)
+        # Where the split changes the result, no machine may choose it: the key could not tell.
+        if asked is None or room is None or self.update.measured.placement_sensitive:
+            return self.share
+        return self._most_rows(room if self.settings.memory_gb else AUTO_SHARE * room) or 1
+
+    def refusal(self, rows: int, device: int | None) -> InputError | None:
+        room, memory = self.room(device), self.memory(rows)
+        if room is None or memory.peak <= room:
+            return None
+        parts = ("weights", "gradients", "optimizer", "activations")
+        listed = ", ".join(f"{part} {in_words(getattr(memory, part))}" for part in parts)
+        source = "train.memory_gb gives" if self.settings.memory_gb else "its device has"
+        hints = [f"at micro-batch size {rows}: {listed}", *self._ways_out(room)]
+        return InputError(
+            f"a worker needs {in_words(memory.peak)} during {memory.peak_during}, "
+            f"but {source} {in_words(room)}",
+            hint="\n  ".join([*hints, "to launch it all the same, set train.check_memory=false"]),
+        )
+
+    def _most_rows(self, room: float) -> int:
+        """The rows of the fewest even passes that fit, or 0."""
+        if self.memory(self.share).peak <= room:
+            return self.share
+        most = bisect_right(range(1, self.share), room, key=lambda rows: self.memory(rows).peak)
+        return most and -(-self.share // -(-self.share // most))
+
+    def _ways_out(self, room: int) -> Iterator[str]:
+        sensitive = self.update.measured.placement_sensitive
+        if self.settings.micro_batch_size == "auto" and sensitive:
+            yield f"auto never splits this batch, as {sensitive[0]} makes the result depend on that"
+        for changes in self._alternatives():
+            other = replace(self, settings=self.settings.model_copy(update=changes))
+            if other.memory(1).peak <= room:
+                changes = {**changes, "micro_batch_size": other._most_rows(room)}
+                overrides = (f"train.{key}={str(value).lower()}" for key, value in changes.items())
+                spread = ", with that much for each worker" if "workers" in changes else ""
+                yield f"it would fit with {' '.join(overrides)}{spread}"
+                return
+        yield "no micro-batch size or strategy fits: shorten train.context, or train fewer weights"
+
+    def _alternatives(self) -> Iterator[dict[str, Any]]:
+        """From the least change to the greatest."""
+        yield {}
+        if self.backend.name not in ("cpu", "cuda"):
+            return
+        recomputing = [] if self.settings.activation_checkpointing else [True]
+        yield from ({"activation_checkpointing": on} for on in recomputing)
+        for workers in (n for n in _WORKER_COUNTS if n >= self.settings.workers):
+            sharding = {"strategy": "fsdp", "workers": workers}
+            if workers > self.settings.batch_size:
+                sharding["batch_size"] = workers
+            yield sharding
+            yield from ({**sharding, "activation_checkpointing": on} for on in recomputing)

@@ -1,0 +1,112 @@
+"""Previews a manifest, or costs one model under a manifest's training settings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from omegaconf import OmegaConf
+
+from plait.api.composition import App
+from plait.api.yaml_files import read_yaml_text
+from plait.errors import InputError, located, suggest
+from plait.ops.assembly import refuse_unused_settings
+from plait.ops.expressions import mentioned
+from plait.ops.schema import validate
+from plait.ops.spec import ModelSpec, merged
+from plait.pipelines import hub
+from plait.pipelines.costing.report import cost_model
+from plait.pipelines.manifest import Manifest
+from plait.pipelines.models.folder import MODEL_FILE, open_model
+from plait.pipelines.models.huggingface.configs import model_from_config, read_model
+from plait.pipelines.models.model import Model
+from plait.pipelines.models.templates import amended, template
+from plait.pipelines.plan import compile_plan
+from plait.pipelines.preview import Preview, preview
+from plait.pipelines.runs import is_run_id
+from plait.pipelines.training.feed import check_context
+from plait.pipelines.training.settings import Training
+from plait.pipelines.user_code import import_modules
+from plait.services import cluster
+from plait.services.launch import open_store
+
+
+def preview_manifest(app: App, overrides: Sequence[str]) -> Preview:
+    plan = compile_plan(app.compose(overrides))
+    return preview(plan, open_store(plan), local=cluster.is_private(plan.manifest.cluster))
+
+
+def preview_model(app: App, name: str, overrides: Sequence[str]) -> Preview:
+    """Each worker's batch is one micro-batch, by default of one row, unless a size is given."""
+    presets = app.hydra.config_loader.get_group_options("model")
+    own = [] if name in presets else [o for o in overrides if o.lstrip("+").startswith("model.")]
+    chosen = [f"model={name}"] if name in presets else []
+    values = app.compose([*chosen, *(o for o in overrides if o not in own)]).values
+    manifest = validate(Manifest, values)
+    import_modules(manifest.imports)
+    if name in presets:
+        model = _described(values["model"])
+    else:
+        with app.errors():
+            model = _stored(name, presets)
+            changes = OmegaConf.from_dotlist([o.lstrip("+") for o in own]).get("model")
+            model = _changed(model, cast(Any, OmegaConf.to_container(changes))) if own else model
+
+    training = validate(Training, values.get("train"), "train")
+    if not any(o.lstrip("+").startswith(("train.batch_size=", "experiment=")) for o in overrides):
+        rows = (training.fixed_micro_batch or 1) * training.workers
+        training = training.model_copy(update={"batch_size": rows})
+    check_context(model, training.context, "train.context")
+    return Preview({}, cost_model(model, training, manifest.backend))
+
+
+def _described(config: Any) -> Model:
+    spec = validate(ModelSpec, config, "model")
+    refuse_unused_settings(spec, "model", allowed=["context"])
+    from_data = {"vocab", "classes"} & mentioned(spec.model_dump())
+    return Model(spec=spec, sizes=dict.fromkeys(sorted(from_data)))
+
+
+def _changed(model: Model, changes: dict[str, Any]) -> Model:
+    for key in changes.keys() - model.spec.settings.keys():
+        hint = suggest(key, model.spec.settings)
+        raise InputError("the model has no such setting", place=f"model.{key}", hint=hint)
+    return model.model_copy(update={"spec": amended(model.spec, changes)})
+
+
+def _stored(name: str, presets: Sequence[str]) -> Model:
+    """From a YAML file, a config.json, a folder, a run id or a hub name. No weights are read."""
+    path = Path(name).expanduser()
+    if path.is_file() and path.suffix == ".json":
+        with located(name):
+            return model_from_config(hub.resolve(str(path.parent)).read_json(path.name))
+    if path.is_file():
+        return _described(_read_yaml(path, presets))
+    if is_run_id(name):
+        from plait.pipelines.models.sources import model_folder
+
+        name = model_folder(name)
+    elif not path.exists() and path.suffix in (".yaml", ".yml", ".json"):
+        raise hub.no_such_path(name)
+    try:
+        repository = hub.resolve(name)
+    except InputError as error:
+        error.hint = suggest(name, presets) if "/" not in name else error.hint
+        raise
+    if MODEL_FILE in repository.files:
+        return open_model(repository.fetch(MODEL_FILE).parent).type
+    return read_model(repository)
+
+
+def _read_yaml(path: Path, presets: Sequence[str]) -> dict[str, Any]:
+    own: Any = OmegaConf.to_container(OmegaConf.create(read_yaml_text(path)), resolve=True)
+    if not isinstance(own, dict):
+        raise InputError("should hold a mapping", place=str(path))
+    whole: dict[str, Any] = {}
+    for parent in (parent for parent in own.pop("defaults", ()) if parent != "_self_"):
+        if parent not in presets or Path("conf", "model", f"{parent}.yaml").exists():
+            hint = "put the file in ./conf/model, and give its name"
+            raise InputError(f"{parent!r} is not a packaged template", place=str(path), hint=hint)
+        whole = merged(whole, template(parent))
+    return merged(whole, own)
