@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: install run test lint format
+.PHONY: install run test lint format docs
 
 install: .venv/.dev
 
@@ -17,6 +17,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.core
+	$(BIN)/plait ops --pages docs/ops
 
 format: .venv/.dev
 	$(BIN)/ruff check --fix .

@@ -74,7 +74,10 @@ class Op(Generic[P, R]):
         names = {p.name for p in self.inputs}
         config = {key: value for key, value in keywords.items() if key not in names}
         given = {key: value for key, value in keywords.items() if key in names}
-        return bind_inputs(self.inputs, args, given), dict(validate(self.schema, config))
+        # YAML has no way to mix positions and names, so `*inputs` may be given by name, as a list.
+        spread = {p.name for p in self.inputs if p.kind == p.VAR_POSITIONAL and not args}
+        lists = {name: given.pop(name) for name in spread if isinstance(given.get(name), list)}
+        return bind_inputs(self.inputs, args, given) | lists, dict(validate(self.schema, config))
 
     def apply(self, inputs: Mapping[str, Any], config: Mapping[str, Any]) -> R:
         """Expand the op on what `bind` gave, and record the call."""

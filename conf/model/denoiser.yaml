@@ -4,7 +4,7 @@ channels: 3
 image_size: 32
 white: 255  # The value of a full pixel.
 width: 32
-groups: 8
+groups: 4  # Keep it below the width: a norm of each channel alone would erase what `time` adds.
 
 inputs:
   image: {shape: [batch, $channels, $image_size, $image_size]}

@@ -8,6 +8,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -190,6 +191,9 @@ class HubDataset(Source):
             chosen = {name: names[i] for name, i in pick(reading.wanted, names, where).items()}
             reading = Reading(wanted=chosen)
             table = table.select_columns(sorted(set(chosen.values())))
+            for name in set(chosen.values()):
+                if type(features[name]).__name__ == "Audio":  # Its own decoder needs FFmpeg.
+                    table = table.cast_column(name, replace(features[name], decode=False))
             label = features.get(chosen.get("label"))
         classes = tuple(getattr(label, "names", ()))
         places = ((f"{where}, row {number}", row) for number, row in enumerate(table, 1))

@@ -16,6 +16,7 @@ COMMANDS = {
     "generate": "continue a prompt with a model",
     "export": "write a model for use without Plait",
     "doctor": "say which backends work here, and check them",
+    "ops": "list the ops and steps, or describe one",
     "ui": "open MLflow on this project's runs",
 }
 
