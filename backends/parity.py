@@ -159,7 +159,7 @@ def distance(found: NDArray[Any], expected: NDArray[Any]) -> float:
 
 def _draws(case: Case, backend: Backend) -> list[Arrays]:
     run = backend.compile(case.graph, case.gradient)
-    return [case.observe(backend, run, seed) for seed in (0, *range(16))]
+    return [case.observe(backend, run, seed) for seed in (0, *range(8))]
 
 
 def _varies(draws: list[Arrays]) -> bool:

@@ -12,6 +12,10 @@ ROOT = Path(__file__).parent.parent
 
 # Two test processes share two cores, and threads that spin while they wait would starve them.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# On tiny arrays XLA's time is all machine-code generation, and this makes that three times quicker.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
+)
 
 
 @pytest.fixture(scope="session")

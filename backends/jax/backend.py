@@ -65,9 +65,7 @@ class JaxBackend(FunctionalBackend):
         run = program(lowered, PRIMITIVES)
 
         def evaluate(arrays: Mapping[str, Array], key: Array) -> Result:
-            return Result.of(
-                lowered, run(arrays, jax.random.wrap_key_data(key, impl="threefry2x32"))
-            )
+            return Result.of(lowered, run(arrays, key))
 
         if gradient is None:
             return evaluate

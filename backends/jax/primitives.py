@@ -21,8 +21,10 @@ _EXACT = lax.Precision.HIGHEST
 def _draw(sample: Callable[..., Array]) -> Callable[..., Array]:
     @framed
     def lowering(frame: Frame, *, shape: tuple[int, ...], dtype: str) -> Array:
-        frame.key, key = jax.random.split(frame.key)
-        return sample(key, shape, dtype)
+        # Threefry is a cipher, so consecutive keys give unrelated streams. Splitting the key
+        # instead would double what XLA has to compile for each draw.
+        frame.key = frame.key + jnp.array([1, 0], "uint32")
+        return sample(jax.random.wrap_key_data(frame.key, impl="threefry2x32"), shape, dtype)
 
     return lowering
 
