@@ -57,11 +57,12 @@ class FunctionalLearner(Learner):
     backend: FunctionalBackend
 
     def __init__(
-        self, backend: FunctionalBackend, update: Update, arrays: Arrays, *, compiled: bool = False
+        self, backend: FunctionalBackend, update: Update, arrays: Arrays, **options: bool
     ) -> None:
-        super().__init__(backend, update, arrays, compiled=compiled)
+        super().__init__(backend, update, arrays, **options)
         lower = backend.traits.lower
-        measure = backend.pure(lower(self.graph), Gradient(LOSS_SUM, update.differentiated))
+        gradient = Gradient(LOSS_SUM, update.differentiated, self.recompute)
+        measure = backend.pure(lower(self.graph), gradient)
         rules = backend.pure(lower(update.graph))
 
         def add(totals: Totals, arrays: Named, inputs: Named, key: Array) -> Any:
@@ -82,7 +83,7 @@ class FunctionalLearner(Learner):
             return arrays, totals[LOSS_SUM], totals[LOSS_COUNT], norm, checks
 
         self._add, self._move, self._whole = (
-            backend.stage(f, donate=True, compiled=compiled) for f in (add, move, whole)
+            backend.stage(f, donate=True, compiled=self.compiled) for f in (add, move, whole)
         )
 
     def accumulate(self, micro_batches: MicroBatches, seed: int) -> tuple[Totals, Checks]:

@@ -39,6 +39,8 @@ class Gradient:
 
     of: str
     wrt: tuple[str, ...]
+    recompute: bool = False
+    """Whether the backward pass computes each layer again, to save memory."""
 
 
 Executable: TypeAlias = Callable[[Mapping[str, Array], int], Result]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
+from plait.backends.layers import stretches
 from plait.errors import InputError
 from plait.ops.graph import Block, Graph, Node, nodes
 from plait.ops.sizes import Symbolic, evaluate, show
@@ -84,10 +85,21 @@ def routine(block: Block, lowerings: Lowerings) -> Routine:
     return Routine(block.arguments, instructions, block.results)
 
 
-def program(lowered: Graph, lowerings: Lowerings) -> Callable[..., tuple[Array, ...]]:
+def program(
+    lowered: Graph,
+    lowerings: Lowerings,
+    around_layer: Callable[[Routine], Callable[..., Any]] | None = None,
+) -> Callable[..., tuple[Array, ...]]:
     """A function from arrays by name and a random key to the arrays of `lowered.results`."""
     sources = lowered.sources
-    run = routine(Block(tuple(sources.values()), lowered.body, lowered.results), lowerings)
+    instructions = []
+    for part in stretches(nodes(lowered.body), lowered.results, lowered.layers):
+        own = [instruction(node, lowerings) for node in part.body]
+        if around_layer and part.layer:
+            layer = around_layer(Routine(part.arguments, own, part.results))
+            own = [Instruction(layer, part.arguments, part.results)]
+        instructions += own
+    run = Routine(tuple(sources.values()), instructions, lowered.results)
 
     def function(arrays: Mapping[str, Array], key: Array) -> tuple[Array, ...]:
         frame = Frame(bind_sizes(lowered.inputs, arrays), key=key)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from plait.backends.interface import Backend, coarse_length
 from plait.backends.interpreter import Array
+from plait.backends.team import ALONE, Team
 from plait.ops.graph import Arrays
 from plait.ops.update import LOSS_COUNT, LOSS_SUM, Update
 
@@ -32,12 +33,24 @@ class Outcome(NamedTuple):
 class Learner(ABC):
     """An update is `accumulate` and then `apply`. Neither waits for the device."""
 
+    team: Team = ALONE
+    """The processes among which a batch's rows are to be divided before they are given to it."""
+
     def __init__(
-        self, backend: Backend, update: Update, arrays: Arrays, *, compiled: bool = False
+        self,
+        backend: Backend,
+        update: Update,
+        arrays: Arrays,
+        *,
+        compiled: bool = False,
+        recompute: bool = False,
     ) -> None:
-        """`arrays` has every variable of the model and of the update."""
+        """`arrays` has every variable of the model and of the update.
+
+        With `recompute`, a layer keeps only its inputs for the backward pass.
+        """
         self.backend, self.update, self.graph = backend, update, update.measured
-        self.compiled = compiled
+        self.compiled, self.recompute = compiled, recompute
         for graph in (self.graph, update.graph):
             backend.traits.refuse_unsupported(graph, compiled=compiled)
         self.variables = {**self.graph.variables, **update.graph.variables}
@@ -63,6 +76,10 @@ class Learner(ABC):
     def bucket(self, length: int) -> int:
         """The length to pad a ragged batch to."""
         return coarse_length(length) if self.compiled else self.backend.bucket(length)
+
+    def weights(self) -> dict[str, Array]:
+        """The model's variables, as `backend` runs a graph on them."""
+        return self.arrays
 
     def assign(self, arrays: Arrays) -> None:
         """Replace some of the variables."""

@@ -17,6 +17,8 @@ from plait.backends.jax.traits import jax_traits
 from plait.backends.learner import Learner
 from plait.backends.line_search import SearchingLearner
 from plait.backends.mlx.traits import mlx_traits
+from plait.backends.parallel import DataParallelLearner, Strategy
+from plait.backends.team import ALONE, Rendezvous, Team
 from plait.backends.torch.traits import torch_traits
 from plait.backends.traits import Traits
 from plait.errors import InputError
@@ -93,21 +95,63 @@ def survey(names: Iterable[BackendName] = DEVICES) -> dict[BackendChoice, Backen
     return {choice: found[choice] for choice in choices}
 
 
+def join_team(choice: BackendChoice, rendezvous: Rendezvous) -> Team:
+    """Waits for the other members. Call it before anything else opens the backend."""
+    require(choice)
+    if choice.name == "xla":
+        from plait.backends.jax.distributed import JaxTeam
+
+        return JaxTeam(choice.device_kind, rendezvous)
+    from plait.backends.torch.backend import TorchBackend
+    from plait.backends.torch.distributed import TorchTeam
+
+    return TorchTeam(TorchBackend(choice.name), rendezvous)
+
+
 def open_learner(
-    backend: Backend, model: Graph, update: Update, arrays: Arrays, *, compiled: bool = False
+    backend: Backend,
+    model: Graph,
+    update: Update,
+    arrays: Arrays,
+    *,
+    compiled: bool = False,
+    recompute: bool = False,
+    team: Team = ALONE,
+    strategy: Strategy = "ddp",
 ) -> Learner:
     """`arrays` has every variable of the model and of the update that was built for it."""
     assert model.variables.keys() == update.measured.variables.keys()
+    if team.size > 1 and strategy == "fsdp":
+        return _open_sharded(backend, update, arrays, team, recompute)
     learner: Learner
     if isinstance(backend, FunctionalBackend):
-        learner = FunctionalLearner(backend, update, arrays, compiled=compiled)
+        learner = FunctionalLearner(backend, update, arrays, compiled=compiled, recompute=recompute)
     else:
         from plait.backends.torch.backend import TorchBackend
         from plait.backends.torch.learner import TorchLearner
 
         assert isinstance(backend, TorchBackend)
-        learner = TorchLearner(backend, update, arrays, compiled=compiled)
+        learner = TorchLearner(backend, update, arrays, compiled=compiled, recompute=recompute)
+    if team.size > 1:
+        return DataParallelLearner(learner, team)
     return SearchingLearner(learner) if update.search else learner
+
+
+def _open_sharded(
+    backend: Backend, update: Update, arrays: Arrays, team: Team, recompute: bool
+) -> Learner:
+    if isinstance(backend, FunctionalBackend):
+        from plait.backends.jax.backend import JaxBackend
+        from plait.backends.jax.distributed import ShardedBackend
+
+        assert isinstance(backend, JaxBackend)
+        return FunctionalLearner(ShardedBackend(backend.kind), update, arrays, recompute=recompute)
+    from plait.backends.torch.backend import TorchBackend
+    from plait.backends.torch.distributed import ShardedLearner
+
+    assert isinstance(backend, TorchBackend)
+    learner = ShardedLearner(backend, update, arrays, team, recompute=recompute)
+    return DataParallelLearner(learner, team, learner.summed)
 
 
 def _require_module(name: str, cause: str, way_out: str) -> Path:

@@ -61,6 +61,7 @@ bench:
   stride: null
   batch_size: null
   precision: fp32
+  workers: 1
 
 hydra:
   # To the microsecond, so that launches never share a folder.

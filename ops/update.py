@@ -103,6 +103,20 @@ def build_update(
         )
 
 
+def for_shards(update: Update, shapes: Mapping[str, tuple[int, ...]]) -> Update:
+    """The same rules, without clipping, for parts of the weights that have these shapes."""
+    parameters = dict(update.measured.parameters)
+    for name, shape in shapes.items():
+        whole = parameters[name].value
+        part = replace(whole, type=TensorType(whole.dtype, shape))
+        parameters[name] = replace(parameters[name], value=part)
+    measured = replace(update.measured, parameters=parameters)
+    full: Precision = "fp64" if update.graph.inputs["lr"].dtype == "float64" else "fp32"
+    with Tracer(training=True, precision=full, origin=Origin(STATE)).active() as recording:
+        outputs = _moved(measured, update.rules, update.differentiated, update.lr, None)
+        return replace(update, graph=recording.finish(outputs), clip=None)
+
+
 def _moved(
     measured: Graph,
     rules: Mapping[str, Rule],

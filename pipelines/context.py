@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeAlias
 
 from plait.backends.choice import BackendChoice
+from plait.backends.team import ALONE, Team
 from plait.pipelines.artifacts import ATTACHMENTS
 
 
@@ -40,6 +42,7 @@ class Facts:
 
 
 Event = Metrics | Progress | Note | Facts
+Mapper: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[Any]]
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,11 @@ class Context(Setting):
     checkpoints: Path | None = None
     """A folder that outlives a failed attempt, and that the next attempt at this key gets."""
     emit: Callable[[Event], None] = lambda event: None
+    team: Team = ALONE
+    """The workers that run this step together. Only the leader's events and output are kept."""
+    map: Mapper = map
+    """`map(function, shards)`, in order. With many shards, calls run on the cluster's idle CPUs, so
+    the function must be pure and picklable, and may read only the step's inputs."""
 
     def report(self, values: Mapping[str, float], step: int | None = None) -> None:
         """Log points of series at update `step`, or without it the step's results."""

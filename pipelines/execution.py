@@ -6,10 +6,13 @@ import shutil
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from plait.backends.team import ALONE, Team
 from plait.errors import InputError, StepError, located
 from plait.pipelines.artifacts import RECORD_FILE, ArtifactType
-from plait.pipelines.context import Context, Event, Facts, Metrics, Note, Progress
+from plait.pipelines.context import Context, Event, Facts, Mapper, Metrics, Note, Progress
 from plait.pipelines.files import new_folder, write_json
 from plait.pipelines.keys import Key
 from plait.pipelines.plan import PlannedStep
@@ -56,7 +59,13 @@ class _Journal:
         self.forward(event)
 
 
-def execute(task: Task, emit: Callable[[Event], None] = lambda event: None) -> Record:
+def execute(
+    task: Task,
+    emit: Callable[[Event], None] = lambda event: None,
+    convene: Callable[[], Team] = lambda: ALONE,
+    mapper: Mapper = map,
+) -> Record:
+    """`convene` is called only if the step has to run. The other members are to `follow`."""
     planned, store, key = task.planned, task.store, task.key.digest
     emit(Progress(0, 0))
     waiting = Note("waiting for another launch that is running this very step")
@@ -64,7 +73,7 @@ def execute(task: Task, emit: Callable[[Event], None] = lambda event: None) -> R
         if record := task.cached():
             return record
         try:
-            record = _make(task, _Journal(emit))
+            record = _make(task, _Journal(emit), convene(), mapper)
         except OSError as error:
             if error.errno is None:
                 raise
@@ -73,7 +82,21 @@ def execute(task: Task, emit: Callable[[Event], None] = lambda event: None) -> R
         return record
 
 
-def _make(task: Task, journal: _Journal) -> Record:
+def follow(task: Task, team: Team) -> None:
+    """Run the step beside its leader. Nothing of this member's is kept."""
+    planned, setting = task.planned, task.planned.setting
+    with located(planned.place), TemporaryDirectory(prefix="plait-") as scratch:
+        inputs = {name: task.store.verified(record) for name, record in task.inputs.items()}
+        output, shelf = Path(scratch, "output"), Path(scratch, "checkpoints")
+        output.mkdir()
+        context = Context(
+            setting.seed, setting.backend, output=output, checkpoints=shelf, team=team
+        )
+        planned.step.run(context, **inputs)
+        team.gather(b"")
+
+
+def _make(task: Task, journal: _Journal, team: Team, mapper: Mapper) -> Record:
     planned, store, key = task.planned, task.store, task.key.digest
     started = time.perf_counter()
     inputs = {name: store.verified(record) for name, record in task.inputs.items()}
@@ -86,8 +109,11 @@ def _make(task: Task, journal: _Journal) -> Record:
             output=folder,
             checkpoints=store.checkpoints(key),
             emit=journal,
+            team=team,
+            map=mapper,
         )
         made = planned.step.run(context, **inputs) or expected
+        team.gather(b"")  # The artifact is published only if every member got to the end.
         if not isinstance(made, ArtifactType):
             raise StepError(f"run gave a {type(made).__name__}, not an artifact type or None")
         # Otherwise the store would serve the new file's result under the old file's key.

@@ -56,6 +56,10 @@ class Step(Config):
         """
         return self.model_dump(mode="json")
 
+    def team_size(self) -> int:
+        """How many workers all call `run` at once. Each finds its rank in `context.team`."""
+        return 1
+
     def still_holds(self, artifact: Artifact[Any]) -> bool:
         """False makes a cached step run again, for a step that also writes outside the store."""
         return True

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
+import uuid
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from plait.errors import PlaitError, StepError
 from plait.ops.registry import user_ops
@@ -20,14 +22,23 @@ from plait.pipelines.store import Record
 from plait.services import cluster
 from plait.services.resources import Amounts, refuse_impossible, request_for
 
+if TYPE_CHECKING:
+    from plait.services.training import Launch
+
 _POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
 class _Attempt:
     task: Task
-    request: dict[str, float]
+    rivals: int
+    cpus: float
+    """It keeps this many threads even on fewer CPUs, since they decide how sums are rounded."""
     deaths: int = 0
+    request: dict[str, float] = field(default_factory=dict)
+    """For each worker."""
+    launch: Launch | None = None
+    """Set if it has several workers."""
 
 
 class RayExecutor(ExitStack):
@@ -37,6 +48,7 @@ class RayExecutor(ExitStack):
         super().__init__()
         self._plans, self._settings = plans, plans[0].manifest.cluster
         self._running: dict[Any, _Attempt] = {}
+        self._queued: deque[_Attempt] = deque()
         self._mailbox: Any = None
         self._refusal: PlaitError | None = None
 
@@ -51,7 +63,8 @@ class RayExecutor(ExitStack):
                 raise
 
     def submit(self, task: Task, rivals: int) -> None:
-        self._launch(_Attempt(task, request_for(task.planned, self._nodes(), rivals)))
+        cpus = request_for(task.planned, self._nodes(), rivals)["CPU"]
+        self._enqueue(_Attempt(task, rivals, cpus))
 
     def cancel(self, key: str) -> None:
         import ray
@@ -63,6 +76,7 @@ class RayExecutor(ExitStack):
     def poll(self) -> Iterator[tuple[str, Event | Record | PlaitError]]:
         import ray
 
+        self._admit_teams()
         done, _ = ray.wait(list(self._running), timeout=_POLL_SECONDS)
         if done:
             done, _ = ray.wait(list(self._running), num_returns=len(self._running), timeout=0)
@@ -70,10 +84,7 @@ class RayExecutor(ExitStack):
             yield key, ray.cloudpickle.loads(letter)
         for ref in done:
             attempt = self._running.pop(ref)
-            try:
-                news = ray.get(ref)
-            except ray.exceptions.RayError as error:
-                news = self._after_death(attempt, error)
+            news = self._outcome(attempt, ref)
             if isinstance(news, PlaitError):
                 news.place = news.place or attempt.task.planned.place
             yield attempt.task.key.digest, news
@@ -87,7 +98,7 @@ class RayExecutor(ExitStack):
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        from plait.services import worker
+        from plait.services import training, worker
 
         nodes = self._nodes()
         for planned in (planned for plan in self._plans for planned in plan.steps.values()):
@@ -99,30 +110,83 @@ class RayExecutor(ExitStack):
         # Retries are made here rather than by Ray, so that the user hears of them.
         self._run_task = ray.remote(max_retries=0, max_calls=0)(worker.run_task)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        self._run_team = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=here)(
+            training.run_team
+        )
         mailbox = ray.remote(worker.Mailbox)
         self._mailbox = mailbox.options(
             num_cpus=0, scheduling_strategy=here, max_restarts=-1, max_task_retries=-1
         ).remote()
         self.callback(self._cancel_all)
 
+    def _enqueue(self, attempt: _Attempt) -> None:
+        if attempt.task.planned.step.team_size() > 1:
+            self._queued.append(attempt)
+        else:
+            self._launch(self._sized(attempt))
+
+    def _admit_teams(self) -> None:
+        """Ray queues single tasks. A team waits here, as Train's processes are costly to idle."""
+        while self._queued:
+            attempt = self._sized(self._queued[0])
+            wanted, whole = Counter[str](), Counter[str]()
+            for other in (attempt, *self._running.values()):
+                size = other.task.planned.step.team_size()
+                wanted.update({name: size * n for name, n in other.request.items()})
+            for node in self._nodes():
+                whole.update(node)
+            if self._running and any(wanted[name] > whole[name] for name in attempt.request):
+                return
+            self._queued.popleft()
+            self._launch(attempt)
+
+    def _sized(self, attempt: _Attempt) -> _Attempt:
+        """For the nodes that there are now."""
+        request = request_for(attempt.task.planned, self._nodes(), attempt.rivals)
+        return replace(attempt, request={**request, "CPU": min(request["CPU"], attempt.cpus)})
+
     def _launch(self, attempt: _Attempt) -> None:
         import ray
 
-        request = dict(attempt.request)
-        cpus = request.pop("CPU")
-        options = {"num_cpus": cpus, "num_gpus": request.pop("GPU", 0)}
-        options["memory"] = request.pop("memory", 0)
-        packed = ray.cloudpickle.dumps((attempt.task, user_ops()))
-        ref = self._run_task.options(
-            name=attempt.task.planned.name, resources=request, **options
-        ).remote(self._surroundings, max(1, int(cpus)), packed, self._mailbox)
+        from plait.services import training, worker
+
+        task, planned = attempt.task, attempt.task.planned
+        packed = ray.cloudpickle.dumps((task, user_ops()))
+        threads = max(1, int(attempt.cpus))
+        order = worker.Order(self._surroundings, threads, task.key.digest, packed, self._mailbox)
+        if (workers := planned.step.team_size()) > 1:
+            nccl = planned.setting.backend.name == "cuda"
+            launch = training.Launch(uuid.uuid4().hex, workers, attempt.request, nccl)
+            ref = self._run_team.options(name=planned.name).remote(order, launch)
+            attempt = replace(attempt, launch=launch)
+        else:
+            request = dict(attempt.request)
+            options = {"num_cpus": request.pop("CPU"), "num_gpus": request.pop("GPU", 0)}
+            options["memory"] = request.pop("memory", 0)
+            run = self._run_task.options(name=planned.name, resources=request, **options)
+            ref = run.remote(order)
         self._running[ref] = attempt
 
-    def _after_death(self, attempt: _Attempt, error: Exception) -> Note | StepError:
-        cause = str(error).strip().splitlines()[0]
+    def _outcome(self, attempt: _Attempt, ref: Any) -> Note | Record | PlaitError:
+        import ray
+
+        from plait.services import training
+
+        try:
+            news: Record | PlaitError | training.Lost | training.Unplaced = ray.get(ref)
+        except ray.exceptions.RayError as error:
+            news = training.Lost(str(error))
+        if attempt.launch and not isinstance(news, Record):
+            training.release(attempt.launch)
+        if isinstance(news, training.Unplaced):
+            self._enqueue(attempt)
+            return Note("waiting until the cluster has room for all of its workers")
+        if not isinstance(news, training.Lost):
+            return news
         if attempt.deaths >= self._settings.retries:
+            cause = news.cause.strip().splitlines()[0]
             return StepError(f"its process died {attempt.deaths + 1} time(s): {cause}")
-        self._launch(replace(attempt, deaths=attempt.deaths + 1))
+        self._enqueue(replace(attempt, deaths=attempt.deaths + 1))
         return Note(f"its process or node died; starting attempt {attempt.deaths + 2}")
 
     def _nodes(self) -> list[Amounts]:
@@ -133,6 +197,10 @@ class RayExecutor(ExitStack):
     def _cancel_all(self) -> None:
         import ray
 
-        for ref in self._running:
+        from plait.services import training
+
+        for ref, attempt in self._running.items():
             ray.cancel(ref, force=True)
+            if attempt.launch:
+                training.release(attempt.launch)
         ray.kill(self._mailbox)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
 from plait.errors import InputError
@@ -14,12 +15,14 @@ _MOST_CPUS = 8
 
 
 def request_for(planned: PlannedStep, nodes: Sequence[Amounts], rivals: int) -> dict[str, float]:
-    """By default a backend step gets an even share of the CPUs, and any other step gets one."""
-    asked, backend = planned.resources, planned.setting.backend
+    """For each worker. A backend step's get an even share of the CPUs, and any other's get one."""
+    asked, backend, workers = planned.resources, planned.setting.backend, planned.step.team_size()
     request = {"CPU": 1.0}
     if planned.step.uses_backend:
         cpus = [node.get("CPU", 0) for node in nodes]
-        request["CPU"] = max(1, min(sum(cpus) // max(rivals, 1), max(cpus), _MOST_CPUS))
+        share = int(min(sum(cpus) // (max(rivals, 1) * workers), _MOST_CPUS))
+        fitting = (n for n in range(share, 1, -1) if room_for({"CPU": n}, nodes) >= workers)
+        request["CPU"] = next(fitting, 1)
         if backend.device_kind != "cpu":
             request[backend.device_kind.upper()] = 1
     given = {"CPU": asked.cpus, "GPU": asked.gpus, "memory": asked.memory_gb, **asked.custom}
@@ -29,9 +32,27 @@ def request_for(planned: PlannedStep, nodes: Sequence[Amounts], rivals: int) -> 
     return request
 
 
+def room_for(request: Amounts, nodes: Sequence[Amounts]) -> float:
+    """How many workers that each have `request` the nodes hold when they are idle."""
+    # Ray counts resources in ten-thousandths, so ten workers of 0.1 fit in 1.
+    return sum(
+        min(((node.get(name, 0) + 1e-6) // n for name, n in request.items() if n), default=math.inf)
+        for node in nodes
+    )
+
+
 def refuse_impossible(planned: PlannedStep, request: Amounts, nodes: Sequence[Amounts]) -> None:
-    if any(all(node.get(name, 0) >= n for name, n in request.items()) for node in nodes):
+    workers, room = planned.step.team_size(), room_for(request, nodes)
+    if room >= workers:
         return
+    if room:
+        whole = {name: sum(node.get(name, 0) for node in nodes) for name in request}
+        raise InputError(
+            f"needs {workers} workers with {_in_words(request)} each, but the cluster has "
+            f"{_in_words(whole)}, which is room for {room:g}",
+            place=planned.place,
+            hint=f"use fewer workers, lower steps.{planned.name}.resources, or use another cluster",
+        )
     most = {name: max(node.get(name, 0) for node in nodes) for name in request}
     raise InputError(
         f"needs {_in_words(request)} on one node, but the most that any has is {_in_words(most)}",

@@ -6,9 +6,10 @@ import io
 import os
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ from plait.errors import PlaitError, StepError
 
 if TYPE_CHECKING:
     from plait.pipelines.context import Event
+    from plait.pipelines.execution import Task
     from plait.pipelines.store import Record
 
 
@@ -72,33 +74,59 @@ class _Notes(io.TextIOBase):
         return len(text)
 
 
-def run_task(
-    surroundings: Surroundings, threads: int, packed: bytes, mailbox: Any
-) -> Record | PlaitError:
-    """`packed` is opened only once the user's modules, whose classes it may hold, can be found."""
-    from plait.ops.registry import register
-    from plait.pipelines.context import Note
-    from plait.pipelines.execution import execute
+@dataclass(frozen=True)
+class Order:
+    """A step's task, on its way to the processes that will run it."""
 
-    last_letter = None
+    surroundings: Surroundings
+    threads: int
+    key: str
+    packed: bytes
+    """Opened only once the user's modules, whose classes it may hold, can be found."""
+    mailbox: Any
 
-    def emit(event: Event) -> None:
-        nonlocal last_letter
-        last_letter = mailbox.put.remote(task.key.digest, cloudpickle.dumps(event))
+    def open(self) -> Task:
+        from plait.ops.registry import register
 
-    try:
-        surroundings.enter(threads)
-        task, ops = cloudpickle.loads(packed)
+        self.surroundings.enter(self.threads)
+        task, ops = cloudpickle.loads(self.packed)
         for declared in ops:
             register(declared)
-        with redirect_stdout(_Notes(lambda line: emit(Note(line)))):  # type: ignore[type-var]
-            return execute(task, emit)
-    except PlaitError as error:
-        return error
+        return task  # type: ignore[no-any-return]
+
+    @contextmanager
+    def reporting(self) -> Iterator[Callable[[Event], None]]:
+        from plait.pipelines.context import Note
+
+        last_letter = None
+
+        def emit(event: Event) -> None:
+            nonlocal last_letter
+            last_letter = self.mailbox.put.remote(self.key, cloudpickle.dumps(event))
+
+        try:
+            with redirect_stdout(_Notes(lambda line: emit(Note(line)))):  # type: ignore[type-var]
+                yield emit
+        finally:
+            if last_letter:
+                ray.get(last_letter)  # So that no event arrives after the result.
+
+
+def run_task(order: Order) -> Record | PlaitError:
+    from plait.pipelines.execution import execute
+    from plait.services.shards import spread
+
+    try:
+        task = order.open()
+        with order.reporting() as emit:
+            return execute(task, emit, mapper=partial(spread, order, task))
     except (Exception, SystemExit) as error:
-        # A fault in a step's code, so its author needs the traceback.
-        trace = "  ".join("".join(traceback.format_tb(error.__traceback__)[-6:]).splitlines(True))
-        return StepError(f"{type(error).__name__}: {error}", hint=trace.rstrip())
-    finally:
-        if last_letter:
-            ray.get(last_letter)  # So that no event arrives after the result.
+        return as_failure(error)
+
+
+def as_failure(error: BaseException) -> PlaitError:
+    if isinstance(error, PlaitError):
+        return error
+    # A fault in a step's code, so its author needs the traceback.
+    trace = "  ".join("".join(traceback.format_tb(error.__traceback__)[-6:]).splitlines(True))
+    return StepError(f"{type(error).__name__}: {error}", hint=trace.rstrip())

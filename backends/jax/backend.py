@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from plait.backends.functional import FunctionalBackend, Pure
 from plait.backends.interface import Gradient, Result, coarse_length
-from plait.backends.interpreter import program
+from plait.backends.interpreter import Frame, Routine, program
 from plait.backends.jax.primitives import PRIMITIVES
 from plait.backends.jax.traits import jax_traits
 from plait.errors import InputError
@@ -33,7 +34,7 @@ class JaxBackend(FunctionalBackend):
                 place="backend.device",
                 hint="check the driver and JAX_PLATFORMS, or set backend.device=cpu",
             ) from None
-        self.traits = jax_traits(kind)
+        self.kind, self.traits = kind, jax_traits(kind)
         self.device = self.target.device_kind
 
     @contextmanager
@@ -62,7 +63,7 @@ class JaxBackend(FunctionalBackend):
         return self.settings()(jitted)
 
     def pure(self, lowered: Graph, gradient: Gradient | None = None) -> Pure:
-        run = program(lowered, PRIMITIVES)
+        run = program(lowered, PRIMITIVES, _recomputed if gradient and gradient.recompute else None)
 
         def evaluate(arrays: Mapping[str, Array], key: Array) -> Result:
             return Result.of(lowered, run(arrays, key))
@@ -80,3 +81,15 @@ class JaxBackend(FunctionalBackend):
             return result._replace(gradients={name: found[name].conj() for name in gradient.wrt})
 
         return differentiate
+
+
+def _recomputed(layer: Routine) -> Callable[..., tuple[Array, ...]]:
+    def run(frame: Frame, *arguments: Array) -> tuple[Array, ...]:
+        def pure(key: Array, *given: Array) -> tuple[Array, tuple[Array, ...]]:
+            results = layer(inner := replace(frame, key=key), *given)
+            return inner.key, results
+
+        frame.key, results = jax.checkpoint(pure)(frame.key, *arguments)
+        return tuple(results)
+
+    return run

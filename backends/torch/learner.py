@@ -17,7 +17,7 @@ from plait.backends.interpreter import Frame, bind_sizes
 from plait.backends.learner import Checks, Learner, MicroBatches, Totals
 from plait.backends.torch.backend import TorchBackend
 from plait.backends.torch.compilation import compile_scopes
-from plait.backends.torch.modules import Scope, build_module
+from plait.backends.torch.modules import Scope, build_module, recompute_layers
 from plait.ops.catalogue import optimizers
 from plait.ops.graph import Arrays, Graph, nodes
 from plait.ops.update import LOSS_COUNT, LOSS_SUM, Update
@@ -27,9 +27,9 @@ class TorchLearner(Learner):
     backend: TorchBackend
 
     def __init__(
-        self, backend: TorchBackend, update: Update, arrays: Arrays, *, compiled: bool = False
+        self, backend: TorchBackend, update: Update, arrays: Arrays, **options: bool
     ) -> None:
-        super().__init__(backend, update, arrays, compiled=compiled)
+        super().__init__(backend, update, arrays, **options)
         self.lowered = backend.traits.lower(self.graph)
         self.parameters = {
             name: nn.Parameter(self.arrays[name], name in update.differentiated)
@@ -48,9 +48,10 @@ class TorchLearner(Learner):
             self._groups.setdefault(id(rule), []).append(name)
 
     def build(self, lowered: Graph) -> Scope:
-        """One scope, so that the compiler sees the whole model. Sharding wants one a layer."""
-        module = build_module(replace(lowered, layers=()), self.parameters)
-        return compile_scopes(module) if self.compiled else module
+        """One scope if that will do, so that the compiler sees the whole model."""
+        layers = lowered.layers if self.recompute else ()
+        module = build_module(replace(lowered, layers=layers), self.parameters)
+        return recompute_layers(compile_scopes(module) if self.compiled else module)
 
     def forward(self, batch: Mapping[str, NDArray[Any]], seed: int) -> Result:
         if self._random:
@@ -71,11 +72,13 @@ class TorchLearner(Learner):
             for name, output in result.outputs.items():
                 totals[name] = totals[name] + output.detach() if index else output.detach()
             checks.append(tuple(part.detach() for part in result.checks))
-        for name in self.update.differentiated:
-            weight = self.parameters[name]
-            gradient, weight.grad = weight.grad, None
-            totals[f"gradient.{name}"] = torch.zeros_like(weight) if gradient is None else gradient
+        totals |= {f"gradient.{n}": self.take_gradient(n) for n in self.update.differentiated}
         return totals, checks
+
+    def take_gradient(self, name: str) -> Tensor:
+        weight = self.parameters[name]
+        gradient, weight.grad = weight.grad, None
+        return torch.zeros_like(weight) if gradient is None else gradient
 
     @torch.no_grad()
     def apply(self, totals: Totals, lr: float, seed: int) -> Tensor:

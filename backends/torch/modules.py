@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import groupby
+from functools import partial
 
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from plait.backends.interpreter import Frame, Instruction, Routine, instruction
+from plait.backends.layers import stretches
 from plait.backends.torch.kernels import KERNELS
 from plait.backends.torch.primitives import PRIMITIVES
 from plait.ops.graph import Graph, Node, nodes
@@ -35,22 +37,15 @@ class Scope(nn.Module):
         self.path = path
         self.layers = nn.ModuleList()
         inner = {layer for layer in layers if layer.startswith(f"{path}." if path else "")}
-        runs = [(key, list(run)) for key, run in groupby(body, lambda n: _layer_of(n, inner))]
-        users: dict[Value, set[int]] = {value: {-1} for value in results}
-        for index, (_, run) in enumerate(runs):
-            for value in (value for node in run for value in node.inputs):
-                users.setdefault(value, set()).add(index)
-
         kept = dict(parameters)
         instructions = []
-        for index, (layer, run) in enumerate(runs):
-            if layer is None:
-                instructions += [instruction(node, _LOWERINGS) for node in run]
+        for part in stretches(body, results, inner):
+            if part.layer is None:
+                instructions += [instruction(node, _LOWERINGS) for node in part.body]
                 continue
-            made = [v for node in run for v in node.outputs if users.get(v, set()) - {index}]
-            given = {v: kept.pop(v) for v in list(kept) if users.get(v) == {index}}
-            self.layers.append(child := Scope(layer, run, made, layers, given))
-            instructions.append(Instruction(child, child.arguments, tuple(made)))
+            given = {v: kept.pop(v) for v in list(kept) if v in part.private}
+            self.layers.append(child := Scope(part.layer, part.body, part.results, layers, given))
+            instructions.append(Instruction(child, child.arguments, part.results))
 
         self.names = tuple(name for name, _ in kept.values())
         self.weights = nn.ParameterList(weight for _, weight in kept.values())
@@ -71,8 +66,9 @@ def build_module(lowered: Graph, parameters: Mapping[str, nn.Parameter] | None =
     return Scope("", list(nodes(lowered.body)), lowered.results, lowered.layers, held)
 
 
-def _layer_of(node: Node, layers: set[str]) -> str | None:
-    """The outermost of the layers that holds the node."""
-    segments = node.origin.path.split(".")
-    prefixes = (".".join(segments[: n + 1]) for n in range(len(segments)))
-    return next((prefix for prefix in prefixes if prefix in layers), None)
+def recompute_layers(root: Scope) -> Scope:
+    """In place. PyTorch replays the random stream, so a layer draws the same numbers again."""
+    for layer in root.layers:
+        assert isinstance(layer, Scope)
+        layer.routine = partial(checkpoint, layer.routine, use_reentrant=False)
+    return root

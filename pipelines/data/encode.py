@@ -34,8 +34,8 @@ def map_shards(
     context: Context, function: Callable[[S], R], shards: Sequence[S], split: str
 ) -> Iterator[R]:
     """Results in order, as they are wanted. The function and the shards can be pickled."""
-    for done, shard in enumerate(shards, 1):
-        yield function(shard)
+    for done, result in enumerate(context.map(function, shards), 1):
+        yield result
         context.progress(done, len(shards), split)
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from pydantic import PositiveInt
 
+from plait.backends.parallel import refuse_team
 from plait.backends.selection import open_backend, traits_of
 from plait.errors import InputError, StepError, suggest
 from plait.ops.graph import Graph
@@ -47,6 +49,13 @@ class Evaluate(Step):
     """Tokens from one window to the next; by default `context`, so that none overlap."""
     batch_size: PositiveInt | None = None
     precision: Precision = "fp32"
+    workers: PositiveInt = 1
+
+    def team_size(self) -> int:
+        return self.workers
+
+    def identity(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"workers"})
 
     def check(self, setting: Setting, model: Model, data: Dataset) -> Files:
         graph = self._graph(model.graph(precision=self.precision), data)
@@ -58,6 +67,8 @@ class Evaluate(Step):
                 place="bench.stride",
             )
         traits_of(setting.backend).refuse_unsupported(graph)
+        if self.workers > 1:
+            refuse_team(setting.backend, "bench.workers")
         return Files()
 
     def run(self, context: Context, model: Artifact[Model], data: Artifact[Dataset]) -> None:
@@ -75,7 +86,7 @@ class Evaluate(Step):
         variables = backend.feed(graph, read_arrays(model.path / WEIGHTS_FILE, graph.variables))
         feed = Feed(model.type, data.type, examples, backend.bucket)
         rows = max(1, _TOKENS_PER_BATCH // window) if window and data.type.document else 16
-        scores = Evaluator(backend, graph, examples, feed)(
+        scores = Evaluator(backend, graph, examples, feed, context.team)(
             variables, range(len(examples)), self.batch_size or rows, context.seed, context.progress
         )
         if not math.isfinite(scores.means()["loss"]):

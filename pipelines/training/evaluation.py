@@ -11,6 +11,7 @@ import numpy as np
 
 from plait.backends.interface import Backend, derive_seed
 from plait.backends.interpreter import Array
+from plait.backends.team import ALONE, Team
 from plait.errors import InputError
 from plait.ops.graph import Graph
 from plait.ops.passes import select
@@ -47,6 +48,22 @@ class Scores:
     classes: np.ndarray | None = None
     """[examples, 2]: each example's target and prediction, if it has just one."""
 
+    def joined(self, team: Team) -> Scores:
+        """Every member's scores, one after another."""
+        own = {f"rows.{name}": rows for name, rows in self.rows.items()}
+        own["confusion"] = np.array([(*pair, n) for pair, n in self.confusion.items()], np.int64)
+        own |= {} if self.classes is None else {"classes": self.classes}
+        parts = team.gather_arrays(own)
+        confusion: Counter[tuple[int, int]] = Counter()
+        for target, prediction, count in (row for p in parts for row in p["confusion"].tolist()):
+            confusion[target, prediction] += count
+        classes = [part["classes"] for part in parts if "classes" in part]
+        return Scores(
+            {name: np.concatenate([part[f"rows.{name}"] for part in parts]) for name in self.rows},
+            confusion,
+            np.concatenate(classes) if classes else None,
+        )
+
     @property
     def count(self) -> float:
         return float(self.rows["loss"][:, 1].sum())
@@ -75,10 +92,12 @@ class Scores:
 
 
 class Evaluator:
-    def __init__(self, backend: Backend, graph: Graph, examples: Examples, feed: Feed) -> None:
+    def __init__(
+        self, backend: Backend, graph: Graph, examples: Examples, feed: Feed, team: Team = ALONE
+    ) -> None:
         """`graph` comes from `scoring_graph`."""
         self.backend, self.graph, self.examples, self.feed = backend, graph, examples, feed
-        self._execute = backend.compile(graph)
+        self._execute, self._team = backend.compile(graph), team
 
     def __call__(
         self,
@@ -87,6 +106,24 @@ class Evaluator:
         batch_size: int,
         seed: int,
         progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> Scores:
+        """A team's members take whole batches, so their number changes no example's score."""
+        batches = self._team.share(-(-len(indices) // batch_size))
+        own = indices[batches.start * batch_size : batches.stop * batch_size]
+        with self._team.checking():
+            scores = self._score(variables, own, batch_size, seed, progress)
+        scores = scores.joined(self._team) if self._team.size > 1 else scores
+        if len(indices) and not scores.count:
+            raise InputError("there is nothing to score: no example has a target")
+        return scores
+
+    def _score(
+        self,
+        variables: Mapping[str, Array],
+        indices: Sequence[int],
+        batch_size: int,
+        seed: int,
+        progress: Callable[[int, int], None],
     ) -> Scores:
         parts: dict[str, list[np.ndarray]] = {name: [] for name in tallies(self.graph)}
         confusion: Counter[tuple[int, int]] = Counter()
@@ -104,14 +141,11 @@ class Evaluator:
                 confusion.update(map(tuple, pairs[pairs[:, 0] != IGNORED].tolist()))
                 classes += [pairs] if outputs["targets"].ndim == 1 else []
             progress(min(start + batch_size, len(indices)), len(indices))
-        scores = Scores(
+        return Scores(
             {name: np.concatenate(rows or [np.empty((0, 2))]) for name, rows in parts.items()},
             confusion,
             np.concatenate(classes) if classes else None,
         )
-        if len(indices) and not scores.count:
-            raise InputError("there is nothing to score: no example has a target")
-        return scores
 
 
 def _pairs(first: np.ndarray, second: np.ndarray, dtype: type) -> np.ndarray:

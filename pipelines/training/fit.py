@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from plait.backends.selection import open_backend, open_learner, traits_of
-from plait.errors import InputError, located
-from plait.ops.graph import Graph
+from plait.errors import located
+from plait.ops.graph import Arrays, Graph
 from plait.ops.passes import fingerprint
 from plait.ops.registry import user_ops
 from plait.ops.update import Update, build_update
@@ -40,14 +42,14 @@ class Fit(Step, Training):
     uses_backend = True
 
     def check(self, setting: Setting, model: Model, data: Dataset) -> Model:
-        if self.workers > 1 or self.activation_checkpointing:
-            raise InputError("several workers and activation checkpointing are not supported")
         graph, update = self.graphs(model)
         scored = scoring_graph(graph, classes=False)
         check_feed(model, scored, data, TRAIN, *([VALIDATION] if self.eval_every else []))
         check_context(model, self.context, "train.context")
         for part in (update.measured, update.graph):
             traits_of(setting.backend).refuse_unsupported(part, compiled=self.compile)
+        self.layout.refuse_untested(setting.backend, update, compiled=self.compile)
+        self.check_shares(setting.backend)
         if self.checkpoint.source:
             with located("checkpoint.resume"):
                 check_resumable(find_checkpoint(self.checkpoint.source), model, self._end(setting))
@@ -55,9 +57,12 @@ class Fit(Step, Training):
 
     def identity(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         inert = {"log_every", "checkpoint", "compile", "memory_gb", "check_memory"}
-        config = self.model_dump(mode="json", exclude=inert)
-        if not (self.fixed_micro_batch and self.graphs(inputs["model"])[0].placement_sensitive):
-            config["micro_batch_size"] = None
+        config = self.model_dump(mode="json", exclude={*inert, "activation_checkpointing"})
+        divided = self.fixed_micro_batch or self.workers > 1
+        if not (divided and self.graphs(inputs["model"])[0].placement_sensitive):
+            config |= {"micro_batch_size": None, "workers": 1}
+        if config["workers"] == 1:
+            config["strategy"] = None
         if self.checkpoint.source:
             config["resume"] = digest_file(find_checkpoint(self.checkpoint.source).path / MARKER)
         if user_ops():
@@ -69,25 +74,49 @@ class Fit(Step, Training):
         graph, update = self.graphs(model.type)
         end = self._end(context)
         backend = open_backend(context.backend)
-        meter = Meter(self, model.type, update, data, context.backend, context.note)
-        if start := self._start(context, model):
-            check_resumable(start, model.type, end)
-            announce(start, end, context.note)
-            arrays = read_arrays(start.path / WEIGHTS_FILE, graph.variables)
-            arrays |= read_arrays(start.path / OPTIMIZER_FILE, update.graph.variables)
-        else:
+        meter = Meter(self, model.type, update, data, context)
+        meter.settings.check_shares(context.backend)
+        start, arrays = self._resumed(context, model, graph, update)
+        if not start:
             arrays = read_arrays(model.path / WEIGHTS_FILE, graph.variables)
             arrays |= update.graph.initial_arrays(context.seed)
         context.record(device=backend.device, precision=self.precision)
-        learner = open_learner(backend, graph, update, arrays, compiled=self.compile)
+        learner = open_learner(
+            backend,
+            graph,
+            update,
+            arrays,
+            compiled=self.compile,
+            recompute=self.activation_checkpointing,
+            team=context.team,
+            strategy=self.strategy,
+        )
         del arrays
         Loop(meter, context, learner, Artifact(model.path, trained), data, start, end).run()
         return trained
+
+    def team_size(self) -> int:
+        return self.workers
 
     def graphs(self, model: Model) -> tuple[Graph, Update]:
         graph = model.graph(training=True, precision=self.precision)
         scoring_graph(graph, classes=False)
         return graph, build_update(graph, self.optimizer, self.clip, self.precision)
+
+    def _resumed(
+        self, context: Context, model: Artifact[Model], graph: Graph, update: Update
+    ) -> tuple[Checkpoint | None, Arrays]:
+        """The leader chooses and reads the checkpoint, so the others need not see its files."""
+        team, end, arrays = context.team, self._end(context), {}
+        if start := self._start(context, model) if team.leads else None:
+            check_resumable(start, model.type, end)
+            announce(start, end, context.note)
+            arrays = read_arrays(start.path / WEIGHTS_FILE, graph.variables)
+            arrays |= read_arrays(start.path / OPTIMIZER_FILE, update.graph.variables)
+        where = (str(start.path), start.position.model_dump()) if start else None
+        if (told := json.loads(team.broadcast(json.dumps(where).encode()))) and not start:
+            start = Checkpoint(Path(told[0]), Position.model_validate(told[1]), {})
+        return start, team.broadcast_arrays(arrays)
 
     def _start(self, context: Context, model: Artifact[Model]) -> Checkpoint | None:
         """An earlier attempt's checkpoint comes first: it already descends from any other."""

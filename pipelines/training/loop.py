@@ -1,4 +1,7 @@
-"""The training loop. It knows no task: a model gives its loss as a sum and a count."""
+"""The training loop. It knows no task: a model gives its loss as a sum and a count.
+
+With several workers, all run this same loop on their share of each batch, and the leader writes.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ import numpy as np
 
 from plait.backends.interface import derive_seed
 from plait.backends.learner import Learner, Outcome
+from plait.backends.team import Team
 from plait.errors import StepError
 from plait.ops.graph import Arrays
 from plait.pipelines.artifacts import Artifact
@@ -43,8 +47,9 @@ class Throughput:
         yield
         self._start += time.perf_counter() - before
 
-    def rate(self) -> float:
-        return self.items / (time.perf_counter() - self._start)
+    def rate(self, team: Team) -> float:
+        items = sum(map(int, team.gather(b"%d" % self.items)))
+        return items / (time.perf_counter() - self._start)
 
 
 class Loop:
@@ -65,12 +70,17 @@ class Loop:
         self.examples = open_split(data, TRAIN, context=window)
         self.feed = Feed(model.type, data.type, self.examples, learner.bucket)
         self.unit = "tokens" if "tokens" in data.type.columns else "examples"
+        # Where XLA divides a batch by itself, each pass that it is given is one for every worker.
+        workers_in_pass = context.team.size // learner.team.size
+        largest_share = -(-settings.batch_size // learner.team.size)
+        self.rows = (settings.fixed_micro_batch or 0) * workers_in_pass or largest_share
+        self.passes = -(-largest_share // self.rows)
         self.evaluator: Evaluator | None = None
         if settings.eval_every:
             held_out = open_split(data, VALIDATION, context=window)
             graph = scoring_graph(model.type.graph(precision=settings.precision), classes=False)
             feed = Feed(model.type, data.type, held_out, backend.bucket)
-            self.evaluator = Evaluator(backend, graph, held_out, feed)
+            self.evaluator = Evaluator(backend, graph, held_out, feed, learner.team)
 
         self.series: list[tuple[int, dict[str, float]]] = []
         self.unread: list[tuple[int, Outcome]] = []
@@ -95,7 +105,9 @@ class Loop:
                     self._evaluate(update, best)
                 if update < total and _due(update, settings.checkpoint.every, total):
                     self._checkpoint(update, best)
-            self._write(output, total, best)
+            arrays = self._snapshot(total)
+            if self.context.team.leads:
+                self._write(output, arrays, total, best)
         latest = {name: value for _, values in self.series for name, value in values.items()}
         wanted = ("train/loss", f"train/{self.unit}_per_second", FLOP_RATE)
         self.context.report({name: latest[name] for name in wanted if name in latest})
@@ -104,21 +116,23 @@ class Loop:
     def _update(self, update: int, lr: float) -> None:
         size, seed = self.settings.batch_size, self.context.seed
         drawn = self.examples.draw(seed, update - 1, size)
-        rows = self.settings.fixed_micro_batch or size
-        batches = [self.examples.training_batch(drawn[i : i + rows]) for i in range(0, size, rows)]
+        own = drawn[self.learner.team.share(size)]
+        parts = np.array_split(own, min(self.passes, len(own)))
+        batches = [self.examples.training_batch(part) for part in parts]
         inputs = list(map(self.feed, batches))
         outcome = self.learner.step(inputs, lr, derive_seed(seed, update))
         self.throughput.flops += self.meter.flops(inputs)
         self.unread.append((update, outcome))
         counted = self.unit == "tokens" and "mask" in batches[0]
-        self.throughput.items += sum(int(b["mask"].sum()) for b in batches) if counted else size
+        self.throughput.items += sum(int(b["mask"].sum()) for b in batches) if counted else len(own)
 
     def _read_outcomes(self) -> dict[str, float]:
         """Wait for the device, fail on the first bad update, and give the last one's figures."""
         backend, figures = self.learner.backend, {}
         for update, outcome in self.unread:
-            for checks in outcome.checks:
-                backend.verify(self.learner.graph, checks)
+            with self.learner.team.checking():
+                for checks in outcome.checks:
+                    backend.verify(self.learner.graph, checks)
             total, count, norm = (float(backend.fetch(array)) for array in outcome[:3])
             for what, value in (("loss", total), ("gradient", norm)):
                 if not math.isfinite(value):
@@ -130,7 +144,7 @@ class Loop:
 
     def _log(self, update: int, lr: float) -> None:
         figures = self._read_outcomes()
-        rate = self.throughput.rate()
+        rate = self.throughput.rate(self.learner.team)
         figures |= self.meter.figures(rate * self.throughput.flops / max(self.throughput.items, 1))
         self._report(update, {**figures, "train/lr": lr, f"train/{self.unit}_per_second": rate})
         detail = f"loss {figures.get('train/loss', math.nan):.4f}  {rate:,.0f} {self.unit}/s"
@@ -143,8 +157,8 @@ class Loop:
             settings, size = self.settings, len(self.evaluator.examples)
             count = min(size, settings.eval_examples or size)
             indices = [i * size // count for i in range(count)]
-            rows = settings.fixed_micro_batch or settings.batch_size
-            means = self.evaluator(self.learner.arrays, indices, rows, self.context.seed).means()
+            variables, seed = self.learner.weights(), self.context.seed
+            means = self.evaluator(variables, indices, self.rows, seed).means()
             if not math.isfinite(loss := means["loss"]):
                 raise self._diverged(f"the validation loss is {loss} at update {update}")
             prefix = VALIDATION if count == size else f"{VALIDATION}_sample"
@@ -152,6 +166,8 @@ class Loop:
             if self.best_loss is None or loss < self.best_loss:
                 self.best_loss = loss
                 arrays = self._snapshot(update)
+                if not self.context.team.leads:
+                    return
                 weights = {name: arrays[name] for name in self.learner.graph.variables}
                 model = self.model.type.model_copy(update={"updates": update})
                 with new_folder(best) as folder:
@@ -162,16 +178,18 @@ class Loop:
             return
         self._read_outcomes()
         with self.throughput.paused():
-            target = checkpoints.folder_for(shelf, update)
+            target, arrays = checkpoints.folder_for(shelf, update), self._snapshot(update)
+            if not self.context.team.leads:
+                return
             with new_folder(target) as folder:
                 write_json(folder / SERIES_FILE, {"series": self.series})
-                self._write(folder, update, best)
+                self._write(folder, arrays, update, best)
             self.saved = target
             checkpoints.prune(shelf, self.settings.checkpoint.keep, update)
 
-    def _write(self, folder: Path, update: int, best: Path) -> None:
+    def _write(self, folder: Path, arrays: Arrays, update: int, best: Path) -> None:
         position = self.end.model_copy(update={"update": update, "best_loss": self.best_loss})
-        arrays, kept = self._snapshot(update), best if best.exists() else None
+        kept = best if best.exists() else None
         checkpoints.write_checkpoint(
             folder, self.model.type, arrays, position, self.model.path, kept
         )
@@ -187,11 +205,13 @@ class Loop:
         """Take over the series and the best model of the checkpoint that training goes on from."""
         if not self.start:
             return
+        self.best_loss = self.start.position.best_loss
+        if not self.context.team.leads:
+            return
         if SERIES_FILE in self.start.digests:
             for update, values in read_json(self.start.path / SERIES_FILE)["series"]:
                 self._report(update, values)
-        if self.start.position.best_loss is not None:
-            self.best_loss = self.start.position.best_loss
+        if self.best_loss is not None:
             for file in (self.start.path / BEST).iterdir():
                 link_or_copy(file, best / file.name)
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-from plait.backends.choice import BackendChoice
 from plait.backends.interpreter import bind_sizes
 from plait.backends.memory import capacity, is_host_memory, watch_peak
 from plait.ops.sizes import evaluate
 from plait.ops.update import Update
 from plait.pipelines.artifacts import Artifact
+from plait.pipelines.context import Context
 from plait.pipelines.data.batches import Batch, open_split
 from plait.pipelines.data.types import TRAIN, Dataset
 from plait.pipelines.models.model import Model
@@ -28,9 +28,9 @@ class Meter:
         model: Model,
         update: Update,
         data: Artifact[Dataset],
-        backend: BackendChoice,
-        note: Callable[[str], None],
+        context: Context,
     ) -> None:
+        backend = context.backend
         examples = open_split(data, TRAIN, context=settings.context or model.context)
         lengths = {
             size: examples.largest_shape(model.spec.inputs[name].column or name)[axis - 1]
@@ -40,10 +40,11 @@ class Meter:
         budget, device = Budget(settings, update, backend, lengths), capacity(backend)
         # Workers may share one host, so each takes no more than its part of it.
         rows = budget.rows(device // settings.workers if is_host_memory(backend) else device)
+        rows = min(map(int, context.team.gather(b"%d" % rows)))
         if settings.check_memory and (refusal := budget.refusal(rows, device)):
             raise refusal
         if settings.micro_batch_size == "auto":
-            note(f"the micro-batch size is {rows}")
+            context.note(f"the micro-batch size is {rows}")
             settings = settings.model_copy(update={"micro_batch_size": rows})
         self.settings = settings
         """With a number in place of `auto`."""

@@ -6,6 +6,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from plait.backends.choice import BackendChoice
+from plait.backends.parallel import Layout, Strategy
+from plait.errors import InputError
 from plait.ops.schema import Config
 from plait.ops.types import Precision
 from plait.ops.update import OptimizerSpec
@@ -30,7 +33,7 @@ class Training(Config):
     batch_size: PositiveInt
     """Examples in each update."""
     micro_batch_size: PositiveInt | Literal["auto"] | None = None
-    """Examples in each pass through the model; by default the whole batch."""
+    """Examples in each pass through the model on one worker; by default all of its share."""
     memory_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     """Each worker's memory in GiB; by default what its device turns out to have."""
     check_memory: bool = True
@@ -45,7 +48,7 @@ class Training(Config):
     compile: bool = False
     workers: PositiveInt = 1
     """Processes that each take a share of every batch."""
-    strategy: Literal["ddp", "fsdp"] = "ddp"
+    strategy: Strategy = "ddp"
     """Whether each worker holds all the weights and optimizer state, or a shard of them."""
     activation_checkpointing: bool = False
     """Keep only each layer's inputs for the backward pass, and compute the rest again."""
@@ -60,3 +63,23 @@ class Training(Config):
     def fixed_micro_batch(self) -> int | None:
         """None where it is the whole batch, or is still to be chosen."""
         return None if self.micro_batch_size == "auto" else self.micro_batch_size
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.workers, self.strategy, self.activation_checkpointing)
+
+    def check_shares(self, backend: BackendChoice) -> None:
+        if self.batch_size < self.workers:
+            raise InputError(
+                f"a batch of {self.batch_size} leaves some of {self.workers} workers without a row",
+                place="train.batch_size",
+                hint="it counts the rows of all workers together",
+            )
+        in_step = self.layout.sharded and backend.name != "xla"
+        if in_step and self.micro_batch_size == 1 and self.batch_size % self.workers:
+            raise InputError(
+                f"under fsdp all workers make the same number of passes, which {self.batch_size} "
+                f"rows, one at a time, do not allow among {self.workers}",
+                place="train.batch_size",
+                hint="make it a multiple of train.workers, or raise train.micro_batch_size",
+            )

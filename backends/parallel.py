@@ -1,0 +1,141 @@
+"""Data parallelism, applied from outside a learner. Models and losses know nothing of it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from plait.backends.choice import BackendChoice
+from plait.backends.interface import derive_seed
+from plait.backends.interpreter import Array
+from plait.backends.learner import Checks, Learner, MicroBatches, Totals
+from plait.backends.team import Team
+from plait.errors import InputError
+from plait.ops.graph import Arrays
+from plait.ops.update import Update
+
+Strategy: TypeAlias = Literal["ddp", "fsdp"]
+
+# These move each element by its own gradient and state, so they can be given a shard.
+_ELEMENTWISE = ("sgd", "adam", "adamw", "adamax", "adagrad", "adadelta", "rmsprop", "lion")
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How training is laid out over processes and memory."""
+
+    workers: int = 1
+    strategy: Strategy = "ddp"
+    recompute: bool = False
+
+    @property
+    def sharded(self) -> bool:
+        return self.workers > 1 and self.strategy == "fsdp"
+
+    def refuse_untested(self, choice: BackendChoice, update: Update, *, compiled: bool) -> None:
+        if self.recompute:
+            _refuse_recomputing(choice, update)
+        if self.workers > 1:
+            refuse_team(choice, "train.workers")
+            _refuse_unshareable(update)
+        if self.sharded and choice.name != "xla":
+            _refuse_torch_shards(choice, update, compiled=compiled)
+
+
+def refuse_team(choice: BackendChoice, place: str) -> None:
+    if choice.name == "metal" or choice.device_kind == "tpu":
+        raise InputError(
+            f"{choice.label} runs on one worker only",
+            place=place,
+            hint=f"set {place}=1, or use cpu, cuda, or xla on a CPU or GPU",
+        )
+
+
+class DataParallelLearner(Learner):
+    """Each member accumulates its own rows, the totals are added, and all make the same update.
+
+    The one reduction has a fixed order. PyTorch's DDP reorders its buckets after the first
+    update, so a resumed run could round differently from an undisturbed one.
+    """
+
+    def __init__(self, inner: Learner, team: Team, summed: Collection[str] = ()) -> None:
+        """`summed` names the totals that `inner` adds up over the team by itself."""
+        self._inner, self._summed, self.team = inner, summed, team
+        self.backend, self.update, self.graph = inner.backend, inner.update, inner.graph
+        self.compiled, self.variables, self.arrays = inner.compiled, inner.variables, inner.arrays
+
+    def accumulate(self, micro_batches: MicroBatches, seed: int) -> tuple[Totals, Checks]:
+        totals, checks = self._inner.accumulate(micro_batches, derive_seed(seed, self.team.rank))
+        totals |= self.team.sum({n: x for n, x in totals.items() if n not in self._summed})
+        if self.graph.updates:
+            self._average_state(sum(len(next(iter(batch.values()))) for batch in micro_batches))
+        return totals, checks
+
+    def apply(self, totals: Totals, lr: float, seed: int) -> Array:
+        norm = self._inner.apply(totals, lr, seed)
+        self.arrays = self._inner.arrays
+        return norm
+
+    def weights(self) -> dict[str, Array]:
+        return self._inner.weights()
+
+    def assign(self, arrays: Arrays) -> None:
+        self._inner.assign(arrays)
+
+    def snapshot(self) -> Arrays:
+        return self._inner.snapshot()
+
+    def _average_state(self, rows: int) -> None:
+        """By rows, after every update, so that a checkpoint holds every member's state."""
+        state = {name: self.arrays[name] for name in self.graph.updates}
+        self.arrays.update(self.team.mean(state, self.backend.place(np.asarray(rows, np.float32))))
+
+
+def _refuse_recomputing(choice: BackendChoice, update: Update) -> None:
+    place = "train.activation_checkpointing"
+    if choice.name == "metal":
+        raise InputError("metal does not support it", place=place, hint="set it to false")
+    if not update.measured.layers:
+        raise InputError(
+            "works layer by layer, and the model repeats none",
+            place=place,
+            hint="build its layers with control.repeat, or set this to false",
+        )
+
+
+def _refuse_unshareable(update: Update) -> None:
+    way_out = "set train.workers=1"
+    for name, rule in update.rules.items():
+        if update.search or name not in update.differentiated:
+            raise InputError(
+                f"{rule.op.id} runs on one worker only",
+                place="train.workers",
+                hint=f"{way_out}, or use another optimizer",
+            )
+    for name in update.measured.updates:
+        if name.rpartition(".")[2] not in _RUNNING_STATISTICS:
+            raise InputError(
+                f"training changes the state {name}, and workers' copies of it cannot be merged",
+                place="train.workers",
+                hint=f"{way_out}; only running_mean and running_var are averaged",
+            )
+
+
+def _refuse_torch_shards(choice: BackendChoice, update: Update, *, compiled: bool) -> None:
+    if compiled:
+        raise InputError(
+            f"fsdp is not supported with train.compile on {choice.name}",
+            place="train.strategy",
+            hint="set train.compile=false, or train.strategy=ddp",
+        )
+    for rule in update.rules.values():
+        if rule.op.id.removeprefix("train.optimizer.") not in _ELEMENTWISE:
+            raise InputError(
+                f"fsdp on {choice.name} cannot give {rule.op.id} whole weights",
+                place="train.strategy",
+                hint=f"use ddp, backend=xla, or one of: {', '.join(_ELEMENTWISE)}",
+            )

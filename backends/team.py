@@ -1,0 +1,151 @@
+"""The processes that work on one step together, and what they can tell each other.
+
+Every method is collective: all members must call it, in the same order.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.backends.interface import Backend
+from plait.backends.interpreter import Array
+from plait.errors import CheckError
+from plait.ops.graph import Arrays
+
+_BROKEN_LINK = re.compile(r"gloo|nccl|connection (closed|reset|refused)|broken pipe", re.IGNORECASE)
+
+
+class Team:
+    """A team of one."""
+
+    rank, size = 0, 1
+
+    @property
+    def leads(self) -> bool:
+        """The leader alone reports and writes."""
+        return self.rank == 0
+
+    def share(self, count: int) -> range:
+        """This member's run of `count` things. The first members take what does not divide."""
+        each, spare = divmod(count, self.size)
+        start = self.rank * each + min(self.rank, spare)
+        return range(start, start + each + (self.rank < spare))
+
+    def sum(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        """Add up arrays on the device. Every member gets the same bits."""
+        return dict(arrays)
+
+    def mean(self, arrays: Mapping[str, Array], weight: Array) -> dict[str, Array]:
+        """Average arrays on the device, with each member's counting for its `weight`."""
+        sums = self.sum({**{name: x * weight for name, x in arrays.items()}, "": weight})
+        return {name: sums[name] / sums[""] for name in arrays}
+
+    def gather(self, message: bytes) -> list[bytes]:
+        """Every member's message, by rank."""
+        return [message]
+
+    def broadcast(self, message: bytes) -> bytes:
+        """The leader's message."""
+        return message
+
+    def gather_arrays(self, arrays: Mapping[str, NDArray[Any]]) -> list[Arrays]:
+        """Every member's host arrays, by rank. Their names and shapes may differ."""
+        return [_unpacked(message) for message in self.gather(_packed(arrays))]
+
+    def broadcast_arrays(self, arrays: Arrays) -> Arrays:
+        """The leader's host arrays. One is in transit at a time."""
+        if self.size == 1:
+            return arrays
+        received: Arrays = {}
+        for name in json.loads(self.broadcast(json.dumps(list(arrays)).encode())):
+            message = self.broadcast(_packed({"array": arrays[name]}) if self.leads else b"")
+            received[name] = arrays[name] if self.leads else _unpacked(message)["array"]
+        return received
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """A check that fails inside, on any member, fails on all, so that none goes on to save."""
+        verdict = b""
+        try:
+            yield
+        except CheckError as error:
+            if self.size == 1:
+                raise
+            verdict = json.dumps([error.message, error.place, error.hint]).encode()
+        for failure in filter(None, self.gather(verdict)):
+            message, place, hint = json.loads(failure)
+            raise CheckError(message, place=place, hint=hint)
+
+
+ALONE = Team()
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """How a member finds the others."""
+
+    rank: int
+    size: int
+    host: str
+    """This member's address, as the others reach it."""
+    announce: Callable[[str], str]
+    """Takes the leader's `host:port`, and gives it to every member."""
+
+    def listen(self) -> socket.socket:
+        """A free port, on this member's address alone."""
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        return socket.create_server((self.host, 0), family=family, backlog=self.size)
+
+
+class Connected(Team):
+    """Several processes. A framework supplies `sum`; to send is to add to the others' zeros."""
+
+    def __init__(self, backend: Backend, rendezvous: Rendezvous) -> None:
+        self.backend, self.rank, self.size = backend, rendezvous.rank, rendezvous.size
+
+    def gather(self, message: bytes) -> list[bytes]:
+        lengths = np.zeros(self.size, np.int64)
+        lengths[self.rank] = len(message)
+        ends = np.cumsum([0, *self._summed(lengths)])
+        joined = self._sent(message, ends[self.rank], ends[-1])
+        return [joined[ends[rank] : ends[rank + 1]] for rank in range(self.size)]
+
+    def broadcast(self, message: bytes) -> bytes:
+        message = message if self.leads else b""
+        return self._sent(message, 0, self._summed(np.array([len(message)], np.int64))[0])
+
+    def _sent(self, message: bytes, start: int, length: int) -> bytes:
+        if not length:
+            return b""
+        # Few lengths, since XLA compiles for each.
+        buffer = np.zeros(self.backend.bucket(int(length)), np.uint8)
+        buffer[start : start + len(message)] = np.frombuffer(message, np.uint8)
+        return self._summed(buffer)[:length].tobytes()
+
+    def _summed(self, array: NDArray[Any]) -> NDArray[Any]:
+        return self.backend.fetch(self.sum({"array": self.backend.place(array)})["array"])
+
+
+def lost_a_member(error: BaseException) -> bool:
+    """Whether a framework's error says that another process is gone. It has no type of its own."""
+    return isinstance(error, RuntimeError | ValueError) and bool(_BROKEN_LINK.search(str(error)))
+
+
+def _packed(arrays: Mapping[str, Any]) -> bytes:
+    np.savez(file := io.BytesIO(), allow_pickle=False, **arrays)
+    return file.getvalue()
+
+
+def _unpacked(message: bytes) -> Arrays:
+    with np.load(io.BytesIO(message), allow_pickle=False) as arrays:
+        return dict(arrays)
