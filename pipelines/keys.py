@@ -9,7 +9,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import plait
 from plait.errors import located
 from plait.pipelines.artifacts import ArtifactType, digest_file, digest_json
 from plait.pipelines.plan import PlannedStep
@@ -71,7 +70,7 @@ def _code(step: type) -> list[str]:
 @cache
 def plait_digest() -> str:
     """The source that steps can run. Any change to it makes every step run again."""
-    root = Path(plait.__file__).parent
+    root = Path(__file__).parents[1]
     folders = (root / name for name in ("ops", "backends", "pipelines"))
     return digest_json([digest_file(f) for folder in folders for f in sorted(folder.rglob("*.py"))])
 

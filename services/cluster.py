@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -145,9 +146,14 @@ def _private(settings: Cluster, folder: Path) -> Iterator[None]:
                 # Ray's shutdown orphans busy workers, so they must be found before it.
                 processes = _processes_of(folder)
     finally:
-        for process in [*processes, *_processes_of(folder)]:
+        processes += _processes_of(folder)
+        for process in processes:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    time.sleep(0.005)
 
 
 def _processes_of(folder: Path) -> list[psutil.Process]:

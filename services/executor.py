@@ -71,7 +71,7 @@ class RayExecutor(ExitStack):
 
         for ref in [r for r, attempt in self._running.items() if attempt.task.key.digest == key]:
             del self._running[ref]
-            ray.cancel(ref, force=True)
+            ray.cancel(ref)  # Not by force, so that the worker cleans up and stays warm.
 
     def poll(self) -> Iterator[tuple[str, Event | Record | PlaitError]]:
         import ray

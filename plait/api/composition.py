@@ -119,7 +119,10 @@ def resolved(config: DictConfig, overrides: Sequence[str]) -> Composed:
     used = _sections_in_use(raw)
     unused = frozenset(raw) - used
     for key in unused.difference(_SECTIONS):
-        raise InputError("unknown key", place=key, hint=suggest(key, used | set(_SECTIONS)))
+        hint = suggest(key, used | set(_SECTIONS))
+        if key in ("experiment", "pipeline"):
+            hint = f"a file in conf/{key} must begin with the line `# @package _global_`"
+        raise InputError("unknown key", place=key, hint=hint)
     for override in overrides:
         _refuse_lost(override, unused)
     values: Any = {

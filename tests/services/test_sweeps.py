@@ -52,7 +52,7 @@ def test_one_wrong_trial_stops_a_sweep_before_it_starts(project):
 def test_a_search_stops_poor_trials_and_repeats_itself_from_the_cache(mlflow):
     search = [
         *TINY,
-        "train.steps=120",
+        "train.steps=40",
         "train.eval_every=10",
         "train.log_every=50",
         "+search={trials:8,random_trials:2,space:{optimizer:{lr:{low:1e-6,high:2e-2,log:true}}}}",

@@ -1,0 +1,122 @@
+"""The real command with a private Ray: what it prints, whom it contacts, and what it leaves."""
+
+import json
+import os
+import signal
+import socket
+import threading
+import uuid
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.launching import TINY, states, wait_for
+
+
+@pytest.fixture
+def proxy():
+    """Records any request that would have left the machine."""
+    requests = []
+    with socket.create_server(("127.0.0.1", 0)) as server:
+
+        def record():
+            with suppress(OSError):
+                while True:
+                    with server.accept()[0] as connection:
+                        requests.append(connection.recv(200))
+
+        threading.Thread(target=record, daemon=True).start()
+        yield f"http://127.0.0.1:{server.getsockname()[1]}", requests
+
+
+class Marked:
+    """Finds every process that a launch has started, orphans included, by a variable."""
+
+    def __init__(self):
+        self.env = {"PLAIT_TEST_MARK": uuid.uuid4().hex}
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if self.env.items() <= process.environ().items():
+                    found.append(process)
+        return found
+
+    def addresses(self):
+        found = set()
+        for process in self.processes():
+            with suppress(psutil.Error):
+                found |= {
+                    end.ip for c in process.net_connections() for end in (c.laddr, c.raddr) if end
+                }
+        return found
+
+
+def last_result(folder):
+    return json.loads(max(folder.glob("outputs/*/*/result.json")).read_text())
+
+
+def test_a_run_is_quiet_private_and_tidy_and_its_rerun_starts_no_ray(
+    folder, start_plait, proxy, monkeypatch
+):
+    # The product must set the switches itself, and MLflow is silent anyway if it sees a test.
+    for name in list(os.environ):
+        if name.startswith(("RAY_", "MLFLOW_", "HF_", "PYTEST_")) or name.upper() in (
+            "CI",
+            "NO_PROXY",
+        ):
+            monkeypatch.delenv(name)
+    address, requests = proxy
+    (home := folder / "home").mkdir()
+    marked = Marked()
+    env = {**marked.env, "HOME": str(home), "no_proxy": "127.0.0.1,localhost"}
+    env |= dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"), address)
+
+    process = start_plait("run", *TINY, env=env)
+    addresses = set()
+    while process.poll() is None:
+        addresses |= marked.addresses()
+        with suppress(Exception):
+            process.wait(0.5)
+    out, err = process.communicate()
+    assert (process.returncode, err) == (0, "")
+    assert all(line.startswith("[") for line in out.split("\n\n")[0].splitlines())
+    assert "tokens/s" in out
+    assert "validation/perplexity" in out
+    assert "plait ui" in out
+    assert addresses
+    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert not marked.processes()
+    assert not list(home.iterdir())
+
+    process = start_plait("run", *TINY, env={**env, "PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.split("|")[-1].strip() for line in process.communicate()[1].splitlines()}
+    assert set(states(last_result(folder)).values()) == {"cached"}
+    assert "mlflow" in imported
+    assert not imported & {"ray", "torch"}
+    assert requests == []
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_an_interrupted_sweep_is_killed_and_leaves_nothing(
+    project, start_plait, mlflow, number, status
+):
+    marked = Marked()
+    endless = ["train.steps=1000000", "train.log_every=20", "train.eval_every=null"]
+    process = start_plait("run", "-m", *TINY, *endless, "optimizer.lr=1e-3,2e-3", env=marked.env)
+    experiment = wait_for(lambda: mlflow.get_experiment_by_name("plait")).experiment_id
+    wait_for(lambda: any("train/loss" in r.data.metrics for r in mlflow.search_runs([experiment])))
+    assert {run.info.status for run in mlflow.search_runs([experiment])} == {"RUNNING"}
+
+    # A terminal sends Ctrl-C to the whole group.
+    (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
+    err = process.communicate()[1]
+    assert (process.returncode, err) == (status, "interrupted\n")
+    assert [run.info.status for run in mlflow.search_runs([experiment])] == ["KILLED"] * 3
+    assert (
+        json.loads(next(project.glob("multirun/*/*/0/result.json")).read_text())["status"]
+        == "killed"
+    )
+    assert not marked.processes()
