@@ -17,7 +17,8 @@ from plait.backends.torch.primitives import torch_dtype
 from plait.backends.torch.traits import torch_traits
 from plait.ops.graph import Graph, nodes
 
-_MAX_PINNED = 256 * 2**20
+_MAX_PINNED = 64 * 2**20
+"""PyTorch never gives pinned memory back, so large weights do not go through it."""
 
 
 class TorchBackend(Backend):

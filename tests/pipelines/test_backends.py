@@ -88,6 +88,20 @@ def test_every_gradient_rule_trains_from_the_manifest(name):
     assert loss(trial) < series(trial, "train/loss")[1] - 0.1
 
 
+@pytest.mark.parametrize("name", ["cpu", "xla", "metal"])
+def test_lbfgs_fits_the_digits_in_four_updates(name):
+    trial = run_inline("experiment=digits_lbfgs", "train.eval_every=0", *on(name))
+    assert result(trial)["metrics"]["validation/accuracy"] > 0.9
+
+
+def test_ojas_rule_gives_better_features_than_the_random_ones_it_starts_from():
+    learned, random = (
+        run_inline("experiment=digits_hebbian", "train.eval_every=0", *rate)
+        for rate in ([], ["optimizer.lr=1e-12"])
+    )
+    assert loss(learned) < 0.85 * loss(random)
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
