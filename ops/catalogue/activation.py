@@ -72,7 +72,7 @@ def rrelu(x: Value, *, lower: float = 1 / 8, upper: float = 1 / 3) -> Value:
     if lower > upper:
         raise InputError(f"lower ({lower}) must not exceed upper ({upper})")
     x = T.to_float(x)
-    share: Operand = T.uniform(x.shape).to(x.dtype) if training() else 0.5
+    share = T.uniform(x.shape).to(x.dtype) if training() else 0.5
     return _leaky(x, lower + (upper - lower) * share)
 
 

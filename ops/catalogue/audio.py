@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from plait.errors import InputError
 from plait.ops import Value, op
 from plait.ops import tensor as T
+from plait.ops.sizes import larger
 
 
 def _mel_filters(bins: NDArray[Any], count: int, low: float, high: float) -> NDArray[Any]:
@@ -51,10 +52,11 @@ def log_mel(
             f"some of the {n_mels} mel bands hold no frequency of a {n_fft}-sample frame",
             hint="lower n_mels, or raise n_fft",
         )
-    frames = (waveform.shape[-1] - n_fft) // hop + 1
-    if isinstance(frames, int) and frames < 1:
-        raise InputError(f"{waveform.shape[-1]} samples are less than one frame of {n_fft}")
-    samples = T.take(T.to_float(waveform), (T.arange(frames) * hop)[:, None] + T.arange(n_fft), -1)
+    length = waveform.shape[-1]
+    T.check(T.constant(length) >= n_fft, f"the waveform is less than one frame of {n_fft} samples")
+    starts = T.arange(larger((length - n_fft) // hop, 0) + 1) * hop
+    padded = T.pad(T.to_float(waveform), -1, 0, larger(n_fft - length, 0))
+    samples = T.take(padded, starts[:, None] + T.arange(n_fft), -1)
     spectrum = T.fft(samples * T.constant(np.hanning(n_fft + 1)[:-1]))[..., : len(filters)]
     power = T.real(spectrum) ** 2 + T.imag(spectrum) ** 2
     return T.log(T.clamp(power @ T.constant(filters), floor)).swap()

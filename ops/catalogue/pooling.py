@@ -16,7 +16,7 @@ from plait.ops.sizes import smaller
 class _Windows(NamedTuple):
     """For one axis, [windows, width] each: where to read, and whether that counts."""
 
-    index: Value
+    at: Value
     real: Value
     padded: Value
     """Real, or within the declared padding."""
@@ -68,7 +68,7 @@ def _adaptive(x: Value, output_size: Extent) -> list[_Windows]:
 def _pool(x: Value, axes: list[_Windows], reduce: Callable[[Value, _Windows], Value]) -> Value:
     x = T.to_float(x)
     for windows in reversed(axes):
-        x = reduce(T.take(x, windows.index, -1), windows).swap()
+        x = reduce(T.take(x, windows.at, -1), windows).swap()
     return x
 
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -63,7 +63,7 @@ class LoadData(Step, Dialect):
     """Read text, CSV, TSV, JSON, Parquet or a hub data set into train and validation splits."""
 
     seeded = False
-    libraries = ("pyarrow",)
+    libraries: ClassVar[tuple[str, ...]] = ("pyarrow",)
 
     path: str = Field(min_length=1)
     validation: str | None = Field(None, min_length=1)

@@ -17,15 +17,29 @@ from plait.pipelines.data.cells import Survey
 from plait.pipelines.data.load import LoadData
 from plait.pipelines.data.rows import Reading, Row, Selector, from_records, natural
 from plait.pipelines.data.sources import (
-    VALIDATION_NAMES,
+    SPLIT_NAME,
     WHOLE,
     Source,
     files_in,
     made_for_datasets,
 )
-from plait.pipelines.data.types import Column
+from plait.pipelines.data.types import TRAIN, Column
 
-_SPLIT_FOLDERS = {"train", "test", *VALIDATION_NAMES}
+
+def _split_folders(folder: Path, names: list[tuple[str, ...]]) -> dict[str, Path]:
+    """Tells the folders of splits from those of labels, of which one may well be `train`."""
+    tops = sorted({name[0] for name in names})
+    found = {top: match[1] for top in tops if (match := SPLIT_NAME.search(top.lower()))}
+    roots = {split: folder / top for top, split in found.items() if (folder / top).is_dir()}
+    if len(roots) == len(tops):
+        return roots
+    if any(found.get(name[0]) == TRAIN and len(name) > 2 for name in names):
+        raise InputError(
+            f"cannot tell whether these are splits or labels: {', '.join(tops[:10])}",
+            place=str(folder),
+            hint="set data.path and data.validation to the folders of the two splits",
+        )
+    return {WHOLE: folder}
 
 
 class MediaFolder(Source):
@@ -34,17 +48,10 @@ class MediaFolder(Source):
     def __init__(self, folder: Path, files: list[Path], others: list[Path], column: str) -> None:
         self.name, self._others, self._column = str(folder), others, column
         files = sorted(files, key=lambda file: natural(str(file)))
-        tops = {file.relative_to(folder).parts[0] for file in files}
-        if "train" in tops and not tops <= _SPLIT_FOLDERS and tops & _SPLIT_FOLDERS != {"train"}:
-            raise InputError(
-                f"{min(tops - _SPLIT_FOLDERS)!r} lies beside the folders of the splits",
-                place=str(folder),
-                hint="move it into one, or set data.path and data.validation to two of them",
-            )
-        roots = {top: folder / top for top in sorted(tops)} if tops <= _SPLIT_FOLDERS else {}
+        roots = _split_folders(folder, [file.relative_to(folder).parts for file in files])
         self._splits = {
             split: {file: file.relative_to(root) for file in files if file.is_relative_to(root)}
-            for split, root in (roots or {WHOLE: folder}).items()
+            for split, root in roots.items()
         }
 
     def digest(self) -> str:

@@ -34,7 +34,7 @@ _FORMATS: dict[str, Format] = {
     ".parquet": "parquet",
 }
 _NOT_DATA = re.compile(r"\..*|__MACOSX|(readme|licen[cs]e)(\..*)?", re.IGNORECASE)
-_SPLIT_NAME = re.compile(rf"(?<![a-z])(train|test|{'|'.join(VALIDATION_NAMES)})(?:ing)?(?![a-z])")
+SPLIT_NAME = re.compile(rf"(?<![a-z])(train|test|{'|'.join(VALIDATION_NAMES)})(?:ing)?(?![a-z])")
 
 
 class Source(ABC):
@@ -273,7 +273,7 @@ def _by_split(files: list[Path]) -> dict[str, list[Path]]:
         shared += 1
     splits: dict[str, list[Path]] = {}
     for file in files:
-        found = _SPLIT_NAME.search("/".join(file.parts[shared:]).lower())
+        found = SPLIT_NAME.search("/".join(file.parts[shared:]).lower())
         splits.setdefault(found[1] if found else "other", []).append(file)
     return splits if "train" in splits and set(splits) - {"train", "other"} else {WHOLE: files}
 

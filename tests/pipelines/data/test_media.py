@@ -52,6 +52,16 @@ def test_class_folders_give_labels_and_splits(steps):
     assert "1 file(s) of other kinds" in steps.notes and "3.heic" in steps.notes
 
 
+def test_splits_are_not_taken_for_labels_nor_labels_for_splits(steps):
+    for name in ("a/Training/0/1.png", "a/testing/1/1.png", "b/train/1.png", "b/car/1.png"):
+        steps.file(name, picture())
+    assert read(steps, "images", "a", label="label").type.labels == ("0",)
+    assert read(steps, "images", "b", label="label").type.labels == ("car", "train")
+    steps.file("a/extra/1.png", picture())
+    with pytest.raises(InputError, match="splits or labels"):
+        read(steps, "images", "a", label="label")
+
+
 def test_the_key_follows_contents_and_labels(steps):
     def identity():
         return find_step("data.images")(path=str(steps.folder / "set")).identity({})["path"]
