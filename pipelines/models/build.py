@@ -48,7 +48,7 @@ class Build(Step):
             return self._imported(locate(self.source, self.revision), tokenizer, data)
         spec = validate(ModelSpec, self.model_extra, "model")
         spec = with_classifier(spec) if data and data.labelled else spec
-        refuse_unused_settings(spec, "model", allowed=["context"])
+        refuse_unused_settings(spec, "model", allowed=["context", "tied"])
         sizes: dict[str, int | None] = {}
         if tokenizer:
             sizes["vocab"] = tokenizer.vocab

@@ -141,13 +141,12 @@ class Graft(Step):
         given = read_weights(donor) if donor else {"tensor": self._tensor()}
         if donor:
             given |= {name: given[to] for name, to in donor.type.ties().items()}
-        if self.target == "activations":
+        if self.mode == "read":
+            if self.target == "weights":
+                write_arrays(context.output / READ_FILE, {n: arrays[n] for n in edited.touched})
+        elif self.target == "activations":
             scopes = [f"{path}.{self.name}" for path in edited.touched]
             arrays |= {f"{s}.{name}": array for s in scopes for name, array in given.items()}
-        elif self.mode == "read":
-            write_arrays(
-                context.output / READ_FILE, {name: arrays[name] for name in edited.touched}
-            )
         else:
             for name in edited.touched:
                 other = given[self._counterpart(name) if donor else "tensor"]
