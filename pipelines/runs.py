@@ -65,11 +65,14 @@ def is_run_id(text: str) -> bool:
     return bool(_RUN_ID.fullmatch(text))
 
 
-def run_folders(run_id: str) -> list[Path]:
-    """A run's artifacts and checkpoint folders, last step first. None if this is no run id."""
-    if not is_run_id(run_id):
-        return []
+def run_steps(run_id: str) -> dict[str, StepResult]:
+    """A run's steps, the last first."""
     if not (path := home() / "runs" / f"{run_id}.json").exists():
         raise InputError(f"there is no run {run_id} in {home()}", hint="is PLAIT_HOME as it was?")
-    steps = reversed(read_json(path)["steps"].values())
-    return [Path(step[key]) for step in steps for key in ("path", "checkpoints") if key in step]
+    return {name: StepResult(**step) for name, step in reversed(read_json(path)["steps"].items())}
+
+
+def run_folders(run_id: str) -> list[Path]:
+    """A run's artifacts and checkpoint folders, last step first. None if this is no run id."""
+    steps = run_steps(run_id).values() if is_run_id(run_id) else ()
+    return [Path(folder) for step in steps for folder in (step.path, step.checkpoints) if folder]

@@ -77,7 +77,9 @@ class Build(Step):
         tokenizer: Artifact[Tokenizer] | None = None,
         data: Artifact[Dataset] | None = None,
     ) -> Model:
-        model = self.check(context, tokenizer and tokenizer.type, data and data.type)
+        model = self.check(
+            context, tokenizer.type if tokenizer else None, data.type if data else None
+        )
         known: Arrays = {}
         if self.source:
             source = locate(self.source, self.revision)
@@ -88,7 +90,7 @@ class Build(Step):
         arrays = complete(model, known, context.seed)
         if self.source and (new := [name for name in arrays if name not in known]):
             context.note(f"not from {self.source}, and so newly drawn: {listed(new)}")
-        write_model(context.output, model, arrays, tokenizer and tokenizer.path)
+        write_model(context.output, model, arrays, tokenizer.path if tokenizer else None)
         report_size(context, model)
         return model
 
@@ -110,7 +112,7 @@ class Build(Step):
         changes = {"tokenizer": model.tokenizer or tokenizer, "updates": 0, "continues": False}
         model = overridden(model.model_copy(update=changes), self.model_extra or {})
         _check_sizes(
-            model.spec, {**model.sizes, "vocab": model.tokenizer and model.tokenizer.vocab}
+            model.spec, {**model.sizes, "vocab": model.tokenizer.vocab if model.tokenizer else None}
         )
         model.graph(training=True)
         return model
@@ -124,7 +126,9 @@ def report_size(context: Context, model: Model) -> None:
     graph = model.graph(training=True)
     sizes = {name: int(variable.value.type.size) for name, variable in graph.parameters.items()}
     trainable = sum(sizes[name] for name in graph.trainable)
-    context.report({"model/parameters": sum(sizes.values()), "trainable/parameters": trainable})
+    context.report({"model/parameters": sum(sizes.values())})
+    if model.frozen:
+        context.report({"trainable/parameters": trainable})
 
 
 def _node_order(data: object) -> list[object]:

@@ -21,7 +21,7 @@ from plait.pipelines.models.huggingface.weights import from_checkpoint
 from plait.pipelines.models.model import Lineage, Model
 from plait.pipelines.models.templates import HEAD, with_classifier
 from plait.pipelines.models.tensors import Tensors, listed, tensor_files
-from plait.pipelines.runs import is_run_id, run_folders
+from plait.pipelines.runs import is_run_id, run_steps
 
 Note: TypeAlias = Callable[[str], None]
 
@@ -111,12 +111,16 @@ def model_folder(name: str) -> str:
     """The folder of a run id's last model. Any other name is returned as it is."""
     if not is_run_id(name) or Path(name).is_dir():
         return name
-    for folder in run_folders(name):
-        if (folder / MODEL_FILE).is_file():
-            return str(folder)
-    raise InputError(
-        f"run {name} left no model", hint="it made none, or the cache has been pruned since"
-    )
+    for step_name, step in run_steps(name).items():
+        if step.path and Path(step.path, MODEL_FILE).is_file():
+            return step.path
+        # An earlier step's model, such as the one before training, must not stand in for this one.
+        gone = not (step.path and Path(step.path).is_dir())
+        if gone and step.op.startswith(("model.", "train.")) and step.op != "model.generate":
+            fate = "is no longer in the cache" if step.path else "did not finish"
+            shelf = f", or name a checkpoint in {step.checkpoints}" if step.checkpoints else ""
+            raise InputError(f"step {step_name} of run {name} {fate}", hint=f"run it again{shelf}")
+    raise InputError(f"run {name} made no model")
 
 
 def complete(model: Model, known: Arrays, seed: int) -> Arrays:

@@ -32,7 +32,7 @@ from plait.pipelines.manifest import Composed, Manifest
 
 ROOT_CONFIG = "config"
 # These are in every manifest, whether or not its pipeline has a use for them.
-_SECTIONS = ("data", "tokenizer", "model", "optimizer", "train", "checkpoint", "bench")
+_SECTIONS = ("data", "tokenizer", "model", "optimizer", "train", "checkpoint", "bench", "generate")
 _REFERENCE = re.compile(r"\$\{(?:[\w.]+:\s*)?\.*(\w+)")
 
 

@@ -16,7 +16,7 @@ from plait.errors import InputError
 from plait.pipelines.models.sources import locate
 from plait.pipelines.plan import compile_plan
 from plait.pipelines.runs import RunResult
-from tests.launching import TEXT, run_inline, states
+from tests.launching import TEXT, TINY, run_inline, states
 from tests.pipelines.data.steps import jsonl
 from tests.pipelines.models.twins import CONTEXT, byte_tokenizer, save_twin
 
@@ -108,6 +108,21 @@ def test_nothing_beside_source_is_ignored(override, place, folder):
     with pytest.raises(InputError) as raised:
         compile_plan(App().compose([SOURCE, override]))
     assert raised.value.place == place
+
+
+def test_the_sample_can_be_left_out(folder):
+    assert list(compile_plan(App().compose(["steps.sample=null"])).steps)[-1] == "bench"
+
+
+def test_a_run_whose_trained_model_is_missing_does_not_give_the_untrained_one(folder):
+    steps = run_inline(*TINY).result.steps
+    RunResult("finished", run_id := "b" * 32, steps=steps).save()
+    assert locate(run_id).model().updates == 10
+    for path, cause in ((str(folder / "pruned"), "no longer in the cache"), (None, "not finish")):
+        steps["train"].path = path
+        RunResult("failed", run_id, steps=steps).save()
+        with pytest.raises(InputError, match=cause):
+            locate(run_id)
 
 
 @pytest.mark.parametrize("name", ["llama", "mixtral"])

@@ -137,7 +137,7 @@ class Graft(Step):
     def run(
         self, context: Context, model: Artifact[Model], donor: Artifact[Model] | None = None
     ) -> Model:
-        edited, arrays = self._edit(model.type, donor and donor.type), read_weights(model)
+        edited, arrays = self._edit(model.type, donor.type if donor else None), read_weights(model)
         given = read_weights(donor) if donor else {"tensor": self._tensor()}
         if donor:
             given |= {name: given[to] for name, to in donor.type.ties().items()}

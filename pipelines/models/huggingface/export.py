@@ -52,7 +52,8 @@ def export_adapter(source: Source, folder: Path, final: Path) -> None:
     twin, arrays = _twin(model.model_copy(update={"edits": others})), source.arrays(model)
     family, graph = _family(twin), twin.graph()
 
-    stored, ranks, alphas = {}, {}, {}
+    stored: Arrays = {}
+    ranks, alphas = {}, {}
     for path, a, b, scale in factors(model, arrays):
         if path.endswith(".router"):
             raise InputError(f"PEFT cannot adapt {path}", hint="export it merged instead")

@@ -30,7 +30,7 @@ def their_name(family: Family, graph: Graph, name: str) -> str:
 
 
 def to_checkpoint(family: Family, graph: Graph, arrays: Arrays) -> Arrays:
-    stored = {}
+    stored: Arrays = {}
     for name, array in arrays.items():
         theirs = their_name(family, graph, name)
         if _EXPERT in theirs:

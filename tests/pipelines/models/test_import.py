@@ -70,7 +70,8 @@ def test_an_encoder_without_a_head_gives_its_hidden_states(name, steps, tmp_path
 def test_half_precision_shards_are_read_exactly(dtype, steps, tmp_path):
     twin = save_twin(tmp_path / "whole", "qwen2").to(dtype)
     twin.save_pretrained(tmp_path / "twin", max_shard_size="6KB")
-    assert len(shards := sorted((tmp_path / "twin").glob("*.safetensors"))) > 2
+    shards = sorted((tmp_path / "twin").glob("*.safetensors"))
+    assert len(shards) > 2
     arrays = read_weights(imported(steps, tmp_path / "twin"))
     assert_array_equal(arrays["head.weight"], twin.lm_head.weight.float().detach().numpy())
     shards[1].unlink()
