@@ -16,7 +16,7 @@ optimizer:
   lr: 5e-5
 
 train:
-  steps: 200
+  steps: 150
   batch_size: 16
-  schedule: {kind: linear, warmup: 20, final: 0}
+  schedule: {kind: linear, warmup: 15, final: 0}
   eval_every: 0
