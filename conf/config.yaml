@@ -15,6 +15,7 @@ defaults:
 name: ${hydra:runtime.choices.experiment}
 seed: 0
 cache: true
+store: null  # a folder or URL; PLAIT_STORE, or else the folder `store` in PLAIT_HOME
 imports: []  # modules or .py files that declare your own ops and steps
 
 tracking:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from plait.backends.choice import BackendChoice
 from plait.backends.team import ALONE, Team
+from plait.credentials import redact
 from plait.pipelines.artifacts import ATTACHMENTS
 
 
@@ -32,6 +33,9 @@ class Note:
     """Something that the user should read, such as how many rows were truncated."""
 
     text: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", redact(self.text))
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,8 @@ class Context(Setting):
     """An empty folder. What the step leaves in it becomes the artifact."""
     checkpoints: Path | None = None
     """A folder that outlives a failed attempt, and that the next attempt at this key gets."""
+    checkpointed: Callable[[], None] = lambda: None
+    """Call it after writing to `checkpoints`, so that an attempt on another node gets that too."""
     emit: Callable[[Event], None] = lambda event: None
     team: Team = ALONE
     """The workers that run this step together. Only the leader's events and output are kept."""
@@ -73,13 +79,13 @@ class Context(Setting):
         self.emit(Metrics({name: float(value) for name, value in values.items()}, step))
 
     def progress(self, done: int, total: int, detail: str = "") -> None:
-        self.emit(Progress(done, total, detail))
+        self.emit(Progress(done, total, redact(detail)))
 
     def note(self, text: str) -> None:
         self.emit(Note(text))
 
     def record(self, **facts: object) -> None:
-        self.emit(Facts({name: str(value) for name, value in facts.items()}))
+        self.emit(Facts({name: redact(str(value)) for name, value in facts.items()}))
 
     def attachment(self, name: str) -> Path:
         """Where to write a small file that is to be shown with the run in MLflow."""

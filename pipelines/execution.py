@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-import shutil
+import errno
+import os
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from plait.backends.team import ALONE, Team
-from plait.errors import InputError, StepError, located
+from plait.credentials import learn, scrub
+from plait.errors import InputError, PlaitError, StepError, located
 from plait.pipelines.artifacts import RECORD_FILE, ArtifactType
 from plait.pipelines.context import Context, Event, Facts, Mapper, Metrics, Note, Progress
-from plait.pipelines.files import new_folder, write_json
+from plait.pipelines.files import Damaged, new_folder, write_json
 from plait.pipelines.keys import Key
 from plait.pipelines.plan import PlannedStep
+from plait.pipelines.step import Step
 from plait.pipelines.store import Record, Store, inventory
+from plait.pipelines.store.volume import StoreError
 
 _NOTES_KEPT = 100
 
@@ -31,9 +37,14 @@ class Task:
     run_id: str | None = None
 
     def cached(self) -> Record | None:
-        record = self.store.find(self.key.digest) if self.cache else None
-        holds = record and self.planned.step.still_holds(self.store.artifact(record))
-        return record if holds else None
+        step, store = self.planned.step, self.store
+        store.pin(self.key.digest)
+        record = store.find(self.key.digest) if self.cache else None
+        if not record or type(step).still_holds is Step.still_holds:  # Spares a download.
+            return record
+        with suppress(Damaged):
+            return record if step.still_holds(store.verified(record)) else None
+        return None
 
 
 @dataclass
@@ -66,19 +77,21 @@ def execute(
     mapper: Mapper = map,
 ) -> Record:
     """`convene` is called only if the step has to run. The other members are to `follow`."""
-    planned, store, key = task.planned, task.store, task.key.digest
+    planned, key = task.planned, task.key.digest
+    learn(planned.step.model_dump(mode="json"))
     emit(Progress(0, 0))
     waiting = Note("waiting for another launch that is running this very step")
-    with located(planned.place), store.lease(key, lambda: emit(waiting)):
+    with (
+        located(planned.place),
+        _disk_errors(task.store),
+        task.store.lease(key, lambda: emit(waiting)) as store,
+    ):
         if record := task.cached():
             return record
-        try:
-            record = _make(task, _Journal(emit), convene(), mapper)
-        except OSError as error:
-            if error.errno is None:
-                raise
-            raise StepError(f"{error.strerror}: {error.filename or store.root}") from error
-        shutil.rmtree(store.checkpoints(key), ignore_errors=True)
+        store.pull_checkpoints(key)
+        record = _make(replace(task, store=store), _Journal(emit), convene(), mapper)
+        store.publish(record)
+        store.drop_checkpoints(key)
         return record
 
 
@@ -108,6 +121,7 @@ def _make(task: Task, journal: _Journal, team: Team, mapper: Mapper) -> Record:
             planned.setting.backend,
             output=folder,
             checkpoints=store.checkpoints(key),
+            checkpointed=partial(_share_checkpoints, store, key, journal.forward),
             emit=journal,
             team=team,
             map=mapper,
@@ -123,7 +137,7 @@ def _make(task: Task, journal: _Journal, team: Team, mapper: Mapper) -> Record:
             raise InputError(f"what the step reads changed while it ran ({changes})")
         record = Record(
             key=key,
-            parts=task.key.parts,
+            parts=scrub(task.key.parts),
             type=made,
             files=inventory(folder),
             seconds=time.perf_counter() - started,
@@ -135,3 +149,28 @@ def _make(task: Task, journal: _Journal, team: Team, mapper: Mapper) -> Record:
         )
         write_json(folder / RECORD_FILE, record.model_dump())
     return record
+
+
+def _share_checkpoints(store: Store, key: str, emit: Callable[[Event], None]) -> None:
+    """An outage of the store is no reason to give up the work, which is still on this node."""
+    try:
+        store.push_checkpoints(key)
+    except StoreError as error:
+        emit(Note(f"a checkpoint is only on this node for now: {error}"))
+
+
+@contextmanager
+def _disk_errors(store: Store) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # safetensors and Arrow put the system's complaint into errors of their own.
+        if isinstance(error, OSError) and error.errno:
+            cause = f"{os.strerror(error.errno)}: {error.filename or store.root}"
+        elif os.strerror(errno.ENOSPC) in str(error) and not isinstance(error, PlaitError):
+            cause = f"{os.strerror(errno.ENOSPC)}: {store.root}"
+        else:
+            raise
+        full = cause.startswith(os.strerror(errno.ENOSPC))
+        hint = "make room, as with `plait cache prune`, and run again" if full else ""
+        raise StepError(cause, hint=hint) from error

@@ -60,9 +60,16 @@ class Damaged(InputError):
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        fields = json.loads(path.read_bytes())
+        return parse_json(path.read_bytes(), str(path))
+    except FileNotFoundError as error:
+        raise Damaged(f"{path} is missing or damaged ({error})") from None
+
+
+def parse_json(data: bytes, path: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(data)
         version = fields.pop("format")
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise Damaged(f"{path} is missing or damaged ({error})") from None
     if version != FORMAT:
         raise InputError(

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import os
+from contextvars import ContextVar
 from pathlib import Path
+
+manifest_store: ContextVar[str | None] = ContextVar("manifest_store", default=None)
+"""The `store` of the manifest that was last compiled, in which its steps look run ids up."""
 
 
 def home() -> Path:

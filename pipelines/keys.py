@@ -39,7 +39,6 @@ def key_of(
 ) -> Key:
     """`types` and `digests` are those of the step's inputs, by input name."""
     step, backend = planned.step, planned.setting.backend
-    libraries = ["numpy", *step.libraries, *([_FRAMEWORKS[backend.name]] * step.uses_backend)]
     with located(planned.place):
         parts = {
             "op": step.op,
@@ -47,10 +46,15 @@ def key_of(
             "seed": planned.setting.seed if step.seeded else None,
             "backend": f"{backend.name}/{backend.device_kind}" if step.uses_backend else None,
             "code": digest_json([_code(type(step)), [t.code() for t in types.values()]]),
-            "versions": {name: version_of(name) for name in libraries},
+            "versions": {name: version_of(name) for name in libraries_of(planned)},
             "input": dict(digests),
         }
     return Key(parts)
+
+
+def libraries_of(planned: PlannedStep) -> list[str]:
+    framework = _FRAMEWORKS[planned.setting.backend.name]
+    return ["numpy", *planned.step.libraries, *([framework] * planned.step.uses_backend)]
 
 
 @cache

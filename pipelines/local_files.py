@@ -9,28 +9,35 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from plait.pipelines.plan import Plan
+from plait.pipelines.plan import Plan, PlannedStep
 from plait.pipelines.user_code import module_files
 
 # Under any other key, a word such as "train" is not taken for a folder that happens to exist.
 _PATH_KEY = re.compile(r"validation|source|resume|(.*_)?(path|file|folder|dir)s?")
-_LOOKS_LIKE_PATH = re.compile(r".*\w[./]\w.*")
+_LOOKS_LIKE_PATH = re.compile(r".*[\w.][./]\w.*")
 _LONGEST_PATH = 4096
 
 
 def files_read(plan: Plan) -> dict[Path, str]:
     """Each file as the manifest spells it, with the place that names it."""
-    found = {}
-    for name in plan.manifest.imports:
-        for file in module_files(name):
-            inside = file.is_relative_to(here := Path.cwd().resolve())
-            found[file.relative_to(here) if inside else file] = "imports"
+    found = dict.fromkeys(imported_files(plan), "imports")
     for planned in plan.steps.values():
-        config = planned.step.model_dump(mode="json", exclude=set(planned.step.destinations))
-        for key, text in _strings(config, ""):
-            if _PATH_KEY.fullmatch(key) or _LOOKS_LIKE_PATH.fullmatch(text):
-                found |= dict.fromkeys(files_at(text), planned.place)
+        found |= dict.fromkeys(step_files(planned), planned.place)
     return found
+
+
+def imported_files(plan: Plan) -> Iterator[Path]:
+    here = Path.cwd().resolve()
+    for name in plan.manifest.imports:
+        for file in sorted(module_files(name)):
+            yield file.relative_to(here) if file.is_relative_to(here) else file
+
+
+def step_files(planned: PlannedStep) -> Iterator[Path]:
+    config = planned.step.model_dump(mode="json", exclude=set(planned.step.destinations))
+    for key, text in dict.fromkeys(_strings(config, "")):
+        if _PATH_KEY.fullmatch(key) or _LOOKS_LIKE_PATH.fullmatch(text):
+            yield from files_at(text)
 
 
 def destinations(plan: Plan) -> dict[Path, str]:

@@ -123,6 +123,8 @@ class Manifest(Config):
     name: str | None = None
     seed: NonNegativeInt = 0
     cache: bool = True
+    store: str | None = None
+    """A folder or an fsspec URL. By default PLAIT_STORE, or else `store` in PLAIT_HOME."""
     imports: tuple[str, ...] = ()
     backend: BackendChoice = BackendChoice()
     cluster: Cluster = Cluster()

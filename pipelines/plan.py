@@ -14,6 +14,7 @@ from plait.ops.schema import validate
 from plait.ops.spec import in_order, merged
 from plait.pipelines.artifacts import ArtifactType
 from plait.pipelines.context import Setting
+from plait.pipelines.home import manifest_store
 from plait.pipelines.manifest import Composed, Manifest, Resources, StepSpec
 from plait.pipelines.step import Step, find_step
 from plait.pipelines.user_code import import_modules
@@ -77,6 +78,7 @@ class Plan:
 def compile_plan(source: Composed) -> Plan:
     learn(source.values)
     manifest = validate(Manifest, source.values)
+    manifest_store.set(manifest.store)
     import_modules(manifest.imports)
     specs = {name: spec for name, spec in manifest.steps.items() if spec}
     uses = Counter(spec.op for spec in specs.values())

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from plait.errors import InputError
-from plait.pipelines.files import read_json, write_json, write_text
-from plait.pipelines.home import home
+from plait.pipelines.files import write_text
+from plait.pipelines.home import home, manifest_store
+from plait.pipelines.store import Store, store_at
+from plait.pipelines.store.remote import fetch, is_stored_remotely
+from plait.pipelines.store.volume import Volume
 
 State = Literal["waiting", "running", "ran", "cached", "failed", "skipped"]
 Status = Literal["running", "finished", "failed", "killed", "stopped"]
@@ -26,7 +30,7 @@ class StepResult:
     seconds: float = 0.0
     key: str | None = None
     path: str | None = None
-    """The artifact's folder."""
+    """The artifact's folder, or its URL."""
     checkpoints: str | None = None
     """Where an unfinished step's checkpoints are."""
     reason: str | None = None
@@ -53,12 +57,12 @@ class RunResult:
             fields["steps"][name] = {key: v for key, v in step.items() if v is not None}
         return fields
 
-    def save(self, output: Path | None = None) -> None:
-        """To the index, and as `result.json` in `output`."""
-        if self.run_id:
-            write_json(home() / "runs" / f"{self.run_id}.json", self.to_json())
+    def save(self, store: Store, output: Path | None = None) -> None:
+        """As `result.json` in `output`, and to the indexes: this machine's and the store's."""
         if output:
             write_text(output / "result.json", json.dumps(self.to_json(), indent=2) + "\n")
+        for volume in (Volume(str(home())), store.volume) if self.run_id else ():
+            volume.write(f"runs/{self.run_id}.json", self.to_json())
 
 
 def is_run_id(text: str) -> bool:
@@ -66,13 +70,23 @@ def is_run_id(text: str) -> bool:
 
 
 def run_steps(run_id: str) -> dict[str, StepResult]:
-    """A run's steps, the last first."""
-    if not (path := home() / "runs" / f"{run_id}.json").exists():
-        raise InputError(f"there is no run {run_id} in {home()}", hint="is PLAIT_HOME as it was?")
-    return {name: StepResult(**step) for name, step in reversed(read_json(path)["steps"].items())}
+    """A run's steps, the last first. `fetch` gives a local folder for any of their paths."""
+    places = [Volume(str(home())), store_at(manifest_store.get()).volume]
+    for volume in places:
+        if run := volume.read(f"runs/{run_id}.json"):
+            return {name: StepResult(**step) for name, step in reversed(run["steps"].items())}
+    raise InputError(
+        f"there is no run {run_id} in {' or '.join(volume.location for volume in places)}",
+        hint="are PLAIT_HOME and PLAIT_STORE as they were?",
+    )
 
 
-def run_folders(run_id: str) -> list[Path]:
-    """A run's artifacts and checkpoint folders, last step first. None if this is no run id."""
-    steps = run_steps(run_id).values() if is_run_id(run_id) else ()
-    return [Path(folder) for step in steps for folder in (step.path, step.checkpoints) if folder]
+def run_folders(reference: str) -> Iterator[Path]:
+    """A run's artifacts and checkpoint folders, last step first, each fetched as it is reached.
+
+    An address in a store at a URL gives that one folder, and anything else gives none.
+    """
+    if is_stored_remotely(reference):
+        yield fetch(reference)
+    for step in run_steps(reference).values() if is_run_id(reference) else ():
+        yield from (fetch(folder) for folder in (step.path, step.checkpoints) if folder)

@@ -121,7 +121,9 @@ class Scheduler:
         if heavy:
             # Sizes are known by now, so a later step's mismatch is found before the long wait.
             trial.plan.retyped({step: record.type for step, record in trial.records.items()})
-            trial.result.steps[name].checkpoints = str(self.store.checkpoints(task.key.digest))
+            trial.result.steps[name].checkpoints = self.store.address(
+                task.key.digest, "checkpoints"
+            )
         self.executor.start()
         for observer in trial.observers:
             observer.on_launch(trial)
@@ -130,7 +132,7 @@ class Scheduler:
         self._waiting[task.key.digest] = [(trial, name)]
 
     def _finish(self, trial: Trial, name: str, record: Record, *, ran: bool) -> None:
-        trial.succeed(name, record, "ran" if ran else "cached", str(self.store.folder(record.key)))
+        trial.succeed(name, record, "ran" if ran else "cached", self.store.address(record.key))
         for later in trial.plan.dependents[name]:
             if all(source in trial.records for source in trial.plan.steps[later].inputs.values()):
                 self._ready.append((trial, later))

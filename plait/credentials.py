@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -18,7 +19,8 @@ _SHORTEST = 8
 
 _WORDS = r"password|passwd|secret|credentials?|(?:api|access|secret|private|account)[_-]?key"
 _KEY = re.compile(
-    rf"(?:.*[_-])?(?:{_WORDS})|(?:.*(?:api|access|auth|bearer|hf|hub|session)[_-])?token", re.I
+    rf"(?:.*[._-])?(?:{_WORDS})|(?:.*(?:\.|(?:api|access|auth|bearer|hf|hub|session)[_-]))?token",
+    re.I,
 )
 _VARIABLE = re.compile(rf".*(?:{_WORDS}|_KEY|_KEY_ID|TOKEN|_PASS|_PWD)", re.I)
 _IN_URI = (
@@ -26,7 +28,9 @@ _IN_URI = (
     re.compile(r"(https?://)([^\s/:@]+)(?=@)"),
     re.compile(rf"([?&;][\w-]{{0,40}}(?:{_WORDS}|token|signature|sig)=)([^\s&;'\"\\]+)", re.I),
 )
-_learnt: set[str] = set()
+# In a model's structure, a key such as `token` names a node.
+_STRUCTURE = ("graph", "definitions", "inputs", "outputs", "tie", "columns")
+_learnt: set[tuple[str, str]] = set()
 
 
 def learn(config: Any) -> None:
@@ -35,40 +39,52 @@ def learn(config: Any) -> None:
 
 
 def redact(text: str) -> str:
-    known = set(_learnt)
-    for name, value in dict(os.environ).items():
-        known.update([value] if _VARIABLE.fullmatch(name) else _passwords_in(value))
-    for secret in sorted(known, key=len, reverse=True):
+    known = _learnt | _in_environment(tuple(os.environ.items()))
+    for key, secret in sorted(known, key=lambda pair: -len(pair[1])):
         if len(secret) >= _SHORTEST:
             text = text.replace(secret, HIDDEN)
+        elif key and secret:
+            beside_key = rf"""({re.escape(key)}["']?[:=] ?["']?){re.escape(secret)}(?!\w)"""
+            text = re.sub(beside_key, rf"\1{HIDDEN}", text)
     for pattern in _IN_URI:
         text = pattern.sub(rf"\1{HIDDEN}", text)
     return text
 
 
-def scrub(data: Any, key: object = "") -> Any:
+def scrub(data: Any, key: str | None = "") -> Any:
     """A copy of plain values without their credentials."""
     if isinstance(data, Mapping):
-        return {name: scrub(value, name) for name, value in data.items()}
+        return {name: scrub(value, _inner(key, name)) for name, value in data.items()}
     if isinstance(data, list | tuple):
         return [scrub(value, key) for value in data]
     if isinstance(data, str):
-        return HIDDEN if _KEY.fullmatch(str(key)) else redact(data)
+        return HIDDEN if key and _KEY.fullmatch(key) else redact(data)
     return data
 
 
-def _credentials_in(data: Any, key: object = "") -> Iterator[str]:
+def _inner(key: str | None, name: object) -> str | None:
+    """None from the point on where keys are no longer the names of settings."""
+    return None if key is None or name in _STRUCTURE else str(name)
+
+
+def _credentials_in(data: Any, key: str | None = "") -> Iterator[tuple[str, str]]:
     if isinstance(data, Mapping):
         for name, value in data.items():
-            yield from _credentials_in(value, name)
+            yield from _credentials_in(value, _inner(key, name))
     elif isinstance(data, list | tuple):
         for value in data:
             yield from _credentials_in(value, key)
     elif isinstance(data, str):
-        yield from [data] if _KEY.fullmatch(str(key)) else _passwords_in(data)
+        yield from [(key, data)] if key and _KEY.fullmatch(key) else _passwords_in(data)
 
 
-def _passwords_in(text: str) -> Iterator[str]:
+@lru_cache(maxsize=1)
+def _in_environment(variables: tuple[tuple[str, str], ...]) -> frozenset[tuple[str, str]]:
+    named = {(name, value) for name, value in variables if _VARIABLE.fullmatch(name)}
+    return frozenset(named).union(*(_passwords_in(value) for _, value in variables))
+
+
+def _passwords_in(text: str) -> Iterator[tuple[str, str]]:
     for pattern in _IN_URI if "://" in text else ():
         for found in pattern.finditer(text):
-            yield from (found[2], unquote(found[2]))
+            yield from (("", found[2]), ("", unquote(found[2])))

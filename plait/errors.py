@@ -6,6 +6,8 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from plait.credentials import redact
+
 
 class PlaitError(Exception):
     """An expected failure, printed as one message without a traceback."""
@@ -13,14 +15,13 @@ class PlaitError(Exception):
     exit_status = 1
 
     def __init__(self, message: str, *, place: str = "", hint: str = "") -> None:
-        super().__init__(message)
-        self.message = message
-        self.place = place
-        self.hint = hint
+        # Here, since a worker may know credentials that the driver does not.
+        self.message, self.place, self.hint = redact(message), place, redact(hint)
+        super().__init__(self.message)
 
     def __str__(self) -> str:
         text = f"{self.place}: {self.message}" if self.place else self.message
-        return f"{text}\n  {self.hint}" if self.hint else text
+        return redact(f"{text}\n  {self.hint}" if self.hint else text)
 
 
 class InputError(PlaitError, ValueError):

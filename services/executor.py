@@ -18,9 +18,16 @@ from plait.pipelines.context import Event, Note
 from plait.pipelines.execution import Task
 from plait.pipelines.home import home
 from plait.pipelines.plan import Plan
-from plait.pipelines.store import Record
+from plait.pipelines.store import Record, Store
 from plait.services import cluster
-from plait.services.resources import Amounts, refuse_impossible, request_for
+from plait.services.jobs.workspace import is_temporary
+from plait.services.nodes import (
+    expectations,
+    inspect_nodes,
+    nodes_to_come,
+    settle_working_directory,
+)
+from plait.services.resources import Amounts, refuse_impossible, request_for, shortfall
 
 if TYPE_CHECKING:
     from plait.services.training import Launch
@@ -44,9 +51,11 @@ class _Attempt:
 class RayExecutor(ExitStack):
     """Leaving its `with` block cancels what still runs, and stops Ray if it started Ray."""
 
-    def __init__(self, plans: Sequence[Plan]) -> None:
+    def __init__(self, plans: Sequence[Plan], store: Store) -> None:
         super().__init__()
         self._plans, self._settings = plans, plans[0].manifest.cluster
+        self._store = store
+        self._notes: list[tuple[str, Note]] = []
         self._running: dict[Any, _Attempt] = {}
         self._queued: deque[_Attempt] = deque()
         self._mailbox: Any = None
@@ -77,6 +86,8 @@ class RayExecutor(ExitStack):
         import ray
 
         self._admit_teams()
+        while self._notes:
+            yield self._notes.pop(0)
         done, _ = ray.wait(list(self._running), timeout=_POLL_SECONDS)
         if done:
             done, _ = ray.wait(list(self._running), num_returns=len(self._running), timeout=0)
@@ -91,7 +102,10 @@ class RayExecutor(ExitStack):
 
     def _connect(self) -> None:
         private = cluster.is_private(self._settings)
-        variables = {"PLAIT_HOME": str(home())}
+        folder = os.getcwd()
+        # Each node has its own copy of a job's working directory.
+        own = os.path.relpath(home()) if is_temporary(home()) else str(home())
+        variables = {"PLAIT_HOME": own, "PLAIT_STORE": self._store.location}
         if private:  # Its workers inherit the stand-in HOME of the head.
             variables["HOME"] = str(Path.home())
         self.enter_context(cluster.connected(self._settings))
@@ -100,13 +114,18 @@ class RayExecutor(ExitStack):
 
         from plait.services import training, worker
 
-        nodes = self._nodes()
+        if is_temporary(folder):
+            settle_working_directory(folder)
+        nodes = [*self._nodes(), *nodes_to_come()]
         for planned in (planned for plan in self._plans for planned in plan.steps.values()):
             refuse_impossible(planned, request_for(planned, nodes, 1), nodes)
         imports = dict.fromkeys(name for plan in self._plans for name in plan.manifest.imports)
+        expected = None if private else expectations(self._plans, self._store)
         self._surroundings = worker.Surroundings(
-            os.getcwd(), variables, tuple(sys.path), tuple(imports)
+            folder, variables, tuple(sys.path), tuple(imports), expected
         )
+        if expected:
+            inspect_nodes(self._plans, self._surroundings)
         # Retries are made here rather than by Ray, so that the user hears of them.
         self._run_task = ray.remote(max_retries=0, max_calls=0)(worker.run_task)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
@@ -151,6 +170,8 @@ class RayExecutor(ExitStack):
         from plait.services import training, worker
 
         task, planned = attempt.task, attempt.task.planned
+        if lacking := shortfall(planned, attempt.request, self._nodes()):
+            self._notes.append((task.key.digest, Note(lacking)))
         packed = ray.cloudpickle.dumps((task, user_ops()))
         threads = max(1, int(attempt.cpus))
         order = worker.Order(self._surroundings, threads, task.key.digest, packed, self._mailbox)

@@ -5,21 +5,24 @@ from __future__ import annotations
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 
 from plait.backends.selection import require
+from plait.credentials import redact
 from plait.errors import located
 from plait.pipelines.costing.admission import admit
-from plait.pipelines.home import home
 from plait.pipelines.plan import Plan
 from plait.pipelines.scheduler import Scheduler
-from plait.pipelines.store import Store
+from plait.pipelines.store import Store, store_at
+from plait.pipelines.store.launches import attending
+from plait.pipelines.store.volume import StoreError
 from plait.pipelines.sweep import Sweep
 from plait.pipelines.trial import Observer, Trial
 from plait.services import cluster
 from plait.services.executor import RayExecutor
-from plait.services.tracking.client import tracking_uri
+from plait.services.jobs.workspace import is_temporary, refuse_vanishing
+from plait.services.tracking.client import tracking_id, tracking_uri
 from plait.services.tracking.parent import ParentRun
 from plait.services.tracking.tracker import Tracker
 from plait.services.tracking.writer import Writer
@@ -32,15 +35,19 @@ class Terminated(KeyboardInterrupt):
 
 
 def open_store(plan: Plan) -> Store:
-    return Store(home() / "store")
+    return store_at(plan.manifest.store)
 
 
 class _RunIndex(Observer):
     """Keeps the run index current, so that even a killed run's checkpoints can be found."""
 
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
     def on_state(self, trial: Trial, name: str) -> None:
         if trial.result.steps[name].checkpoints:
-            trial.result.save()
+            with suppress(StoreError):  # It is saved again at the end, where a failure is told.
+                trial.result.save(self._store)
 
 
 class Launch(ExitStack):
@@ -58,20 +65,28 @@ class Launch(ExitStack):
             admit(plan, local=local)
 
     def __enter__(self) -> Launch:
-        plan = self._plans[0]
-        store = open_store(plan)
-        self._writer = Writer(tracking_uri(plan.manifest.tracking))
-        self._parent = self._sweep and ParentRun(self._writer, self._sweep)
+        plans = self._plans
+        store, uri = open_store(plans[0]), tracking_uri(plans[0].manifest.tracking)
+        refuse_vanishing(plans, store, uri)
         # They unwind in reverse: statuses go out first, since a stopped job has only seconds left.
-        self.enter_context(_sigterm_interrupts())
-        self._scheduler = Scheduler(store, self.enter_context(RayExecutor(self._plans)))
+        with ExitStack() as opening:
+            opening.enter_context(_sigterm_interrupts())
+            self._store = opening.enter_context(attending(store, plans, tracking_id(uri)))
+            executor = opening.enter_context(RayExecutor(plans, self._store))
+            if is_temporary("."):
+                print(f"store     {store.location}\ntracking  {redact(uri)}", flush=True)
+                executor.start()  # Before anything else reads the folder, which this may replace.
+            self.push(opening.pop_all())
+        self._writer = Writer(uri, self._store)
+        self._parent = self._sweep and ParentRun(self._writer, self._sweep)
+        self._scheduler = Scheduler(self._store, executor)
         self.push(self._conclude)
         return self
 
     def run(self, trials: Sequence[Trial]) -> None:
         for trial in trials:
             tracker = Tracker(self._writer, trial, self._parent and self._parent.id)
-            trial.observers += [tracker, _RunIndex()]
+            trial.observers += [tracker, _RunIndex(self._store)]
             self._scheduler.add(trial)
         self._scheduler.run()
 
@@ -91,7 +106,7 @@ class Launch(ExitStack):
             self._writer.close()
         finally:
             for trial in trials:
-                trial.result.save(trial.output)
+                trial.result.save(self._store, trial.output)
             if self._sweep:
                 self._sweep.save()
         failure = self._writer.failure

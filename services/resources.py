@@ -61,6 +61,13 @@ def refuse_impossible(planned: PlannedStep, request: Amounts, nodes: Sequence[Am
     )
 
 
+def shortfall(planned: PlannedStep, request: Amounts, nodes: Sequence[Amounts]) -> str | None:
+    """What to tell the user if the step must wait for nodes to come."""
+    if room_for(request, nodes) >= (workers := planned.step.team_size()):
+        return None
+    return f"waiting for the cluster to grow: needs {workers} x {_in_words(request)}"
+
+
 def _in_words(amounts: Amounts) -> str:
     return ", ".join(
         f"{n / 2**30:.1f} GiB of memory" if name == "memory" else f"{n:g} {name}"

@@ -12,10 +12,10 @@ def versions(libraries: Iterable[str] = ()) -> dict[str, str]:
     """Those that are installed. A CPU and a CUDA build of one release count as the same."""
     installed = {name: version_of(name) for name in libraries}
     return {
+        **{name: found.partition("+")[0] for name, found in installed.items() if found},
         "Plait": f"{version_of('plait')} (code {plait_digest()[:8]})",
         "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
         "Ray": str(version_of("ray")),
-        **{name: found.partition("+")[0] for name, found in installed.items() if found},
     }
 
 

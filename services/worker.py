@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from plait.pipelines.context import Event
     from plait.pipelines.execution import Task
     from plait.pipelines.store import Record
+    from plait.services.nodes import Expectations
 
 
 class Mailbox:
@@ -46,6 +47,8 @@ class Surroundings:
     variables: dict[str, str]
     paths: tuple[str, ...]
     imports: tuple[str, ...]
+    expected: Expectations | None = None
+    """Checked before every step, since a node may have joined after the launch began."""
 
     def enter(self, threads: int) -> None:
         from plait.pipelines.user_code import import_modules
@@ -57,6 +60,8 @@ class Surroundings:
             sys.modules["torch"].set_num_threads(threads)
         if Path(self.folder).is_dir():
             os.chdir(self.folder)
+        if self.expected:
+            self.expected.verify()
         sys.path += [path for path in self.paths if path not in sys.path]
         import_modules(self.imports)
 

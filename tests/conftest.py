@@ -45,7 +45,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PLAIT_HOME", str(tmp_path / ".plait"))
     monkeypatch.setattr(sys, "path", list(sys.path))
-    for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS"):
+    for name in ("MLFLOW_TRACKING_URI", "PLAIT_STORE", "RAY_ADDRESS"):
         monkeypatch.delenv(name, raising=False)
     (tmp_path / "text.txt").write_text(TEXT)
     return tmp_path

@@ -35,7 +35,8 @@ def rehearse(plan: Plan, done: Mapping[str, Artifact[Any]]) -> dict[str, Artifac
         for name, type in plan.types.items()
         if isinstance(type, Dataset) and type.labelled and _is_small(plan.steps[name].step)
     }
-    made = dict(done)
+    # A store at a URL may hold the data without a copy on this machine.
+    made = {n: a for n, a in done.items() if a.path.exists() or n not in alphabets.values()}
     with TemporaryDirectory(prefix="plait-plan-") as scratch:
         for name, planned in plan.steps.items():
             if name in {*alphabets, *alphabets.values(), *labelled} - made.keys():

@@ -22,6 +22,7 @@ from plait.pipelines.models.model import Lineage, Model
 from plait.pipelines.models.templates import HEAD, with_classifier
 from plait.pipelines.models.tensors import Tensors, listed, tensor_files
 from plait.pipelines.runs import is_run_id, run_steps
+from plait.pipelines.store.remote import fetch, is_stored_remotely
 
 Note: TypeAlias = Callable[[str], None]
 
@@ -109,13 +110,16 @@ def locate(name: str, revision: str = "main") -> Source:
 
 def model_folder(name: str) -> str:
     """The folder of a run id's last model. Any other name is returned as it is."""
+    if is_stored_remotely(name):
+        return str(fetch(name))
     if not is_run_id(name) or Path(name).is_dir():
         return name
     for step_name, step in run_steps(name).items():
-        if step.path and Path(step.path, MODEL_FILE).is_file():
-            return step.path
+        folder = fetch(step.path) if step.path else None
+        if folder and (folder / MODEL_FILE).is_file():
+            return str(folder)
         # An earlier step's model, such as the one before training, must not stand in for this one.
-        gone = not (step.path and Path(step.path).is_dir())
+        gone = not (folder and folder.is_dir())
         if gone and step.op.startswith(("model.", "train.")) and step.op != "model.generate":
             fate = "is no longer in the cache" if step.path else "did not finish"
             shelf = f", or name a checkpoint in {step.checkpoints}" if step.checkpoints else ""

@@ -186,6 +186,7 @@ class Loop:
                 self._write(folder, arrays, update, best)
             self.saved = target
             checkpoints.prune(shelf, self.settings.checkpoint.keep, update)
+            self.context.checkpointed()
 
     def _write(self, folder: Path, arrays: Arrays, update: int, best: Path) -> None:
         position = self.end.model_copy(update={"update": update, "best_loss": self.best_loss})

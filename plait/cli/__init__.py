@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import importlib
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ COMMANDS = {
     "export": "write a model for use without Plait",
     "doctor": "say which backends work here, and check them",
     "ops": "list the ops and steps, or describe one",
+    "cache": "list what the store holds, or prune it",
     "ui": "open MLflow on this project's runs",
 }
 
@@ -43,3 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As in `plait ops | head`.
         sys.stdout = None
         return 0
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        print(f"error: {error.strerror}: {error.filename or 'make room'}", file=sys.stderr)
+        return 1

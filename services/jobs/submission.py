@@ -6,10 +6,11 @@ import os
 import uuid
 from pathlib import Path
 
-from plait.credentials import redact
+from plait.credentials import HIDDEN, redact
 from plait.errors import InputError
 from plait.ops.schema import Config
 from plait.pipelines.home import home
+from plait.pipelines.store import store_at
 from plait.services.versions import differences, versions
 
 FILE = ".plait-submission.json"
@@ -29,7 +30,10 @@ class Submission(Config):
             mark.parent.mkdir(parents=True, exist_ok=True)
             with mark.open("a") as file:  # Of submitters that race, the first line wins.
                 file.write(f"{uuid.uuid4().hex}\n")
-        given = {name: os.environ.get(name) for name in ("PLAIT_STORE", "MLFLOW_TRACKING_URI")}
+        given = {
+            "PLAIT_STORE": os.environ.get("PLAIT_STORE") and store_at().location,
+            "MLFLOW_TRACKING_URI": os.environ.get("MLFLOW_TRACKING_URI"),
+        }
         return Submission(
             versions=versions(),
             home=str(home()),
@@ -45,7 +49,7 @@ class Submission(Config):
         if os.access(mark, os.R_OK) and mark.read_text().startswith(self.home_id):
             os.environ.setdefault("PLAIT_HOME", self.home)
         for name, value in self.variables.items():
-            if name not in os.environ and "***" in value:
+            if name not in os.environ and HIDDEN in value:
                 raise InputError(
                     f"{name} holds a credential, so it was not sent with the job",
                     hint=f"set it on the cluster, or submit with --env {name}",

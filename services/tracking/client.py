@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
+from plait.credentials import redact
 from plait.errors import InputError
 from plait.pipelines.home import home
 from plait.pipelines.manifest import Tracking
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 _LONGEST_KEY, _LONGEST_VALUE = 250, 6000
+_ANSWER_SECONDS = 20
+_DATABASE_SERVERS = ("postgresql", "mysql", "mssql")
 
 
 def tracking_uri(settings: Tracking | None = None) -> str:
@@ -30,15 +33,31 @@ def is_server(uri: str) -> bool:
     return uri.startswith(("http://", "https://", "databricks"))
 
 
+def tracking_id(uri: str) -> str:
+    """Stands for a tracking store, whatever the credentials that it is opened with."""
+    return hashlib.sha256(re.sub(r"://[^/]*@", "://", uri).rstrip("/").encode()).hexdigest()[:16]
+
+
 def open_client(uri: str) -> MlflowClient:
+    """A client of a store that has just answered."""
     silence()
+    # MLflow would try a dead server for four minutes. Plait has its own way to outlast an outage.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", str(_ANSWER_SECONDS))
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     from mlflow import MlflowClient
 
     logging.getLogger("alembic").setLevel(logging.ERROR)
-    with _setting_up():
-        return MlflowClient(uri, uri)
+    try:
+        if uri.startswith(_DATABASE_SERVERS):
+            _connect_once(uri)
+        with _setting_up():
+            client = MlflowClient(uri, uri)
+        client.search_experiments(max_results=1)
+    except Exception as error:  # From HTTP, from any database's driver, or from MLflow itself.
+        raise _unusable(uri, error) from None
+    return client
 
 
 def experiment_id(client: MlflowClient, name: str) -> str:
@@ -46,7 +65,11 @@ def experiment_id(client: MlflowClient, name: str) -> str:
         if not (experiment := client.get_experiment_by_name(name)):
             # Without a server, MLflow would put artifacts under the current folder.
             location = None if is_server(client.tracking_uri) else (home() / "mlruns").as_uri()
-            return client.create_experiment(name, location)
+            try:
+                return client.create_experiment(name, location)
+            except Exception:  # The lock is this machine's, and another may have been quicker.
+                if not (experiment := client.get_experiment_by_name(name)):
+                    raise
     if experiment.lifecycle_stage != "active":
         raise InputError(
             f"the MLflow experiment {name!r} has been deleted",
@@ -66,8 +89,27 @@ def valid_key(name: str) -> str:
 
 def fitted(value: str) -> str:
     """MLflow would cut a long value without a sign."""
+    value = redact(value)  # First, since half a credential would no longer be known for one.
     mark = " ... (cut; see the run's artifacts)"
     return value if len(value) <= _LONGEST_VALUE else value[: _LONGEST_VALUE - len(mark)] + mark
+
+
+def _connect_once(uri: str) -> None:
+    """MLflow would try a dead database for over a minute."""
+    from sqlalchemy import NullPool, create_engine
+
+    limit = {} if uri.startswith("mssql") else {"connect_timeout": _ANSWER_SECONDS}
+    create_engine(uri, poolclass=NullPool, connect_args=limit).connect().close()
+
+
+def _unusable(uri: str, error: BaseException) -> InputError:
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    words = " ".join(str(error).split())[:300]
+    hint = "start it, or name another there or in MLFLOW_TRACKING_URI"
+    if "Host header" in words:
+        hint = "add this host name to the server's MLFLOW_SERVER_ALLOWED_HOSTS"
+    return InputError(f"cannot use MLflow at {uri}: {words}", place="tracking.uri", hint=hint)
 
 
 def _setting_up() -> FileLock:

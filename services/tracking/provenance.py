@@ -20,7 +20,7 @@ _STRUCTURE = ("graph", "definitions", "inputs", "outputs", "tie")
 def params(plan: Plan) -> dict[str, str]:
     """The settings that people compare, under the names that override them."""
     source = plan.source
-    left_out = {"name", "steps", "tracking", "cluster", "objective"}
+    left_out = {"name", "steps", "tracking", "cluster", "store", "objective"}
     settings = {key: value for key, value in source.values.items() if key not in left_out}
     if isinstance(train := settings.get("train"), dict):  # It repeats two other sections.
         settings["train"] = {k: v for k, v in train.items() if v != settings.get(k)}

@@ -7,13 +7,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from omegaconf import OmegaConf
 
 from plait.pipelines.artifacts import ATTACHMENTS
 from plait.pipelines.context import Event, Facts, Metrics
+from plait.pipelines.store.remote import fetch
 from plait.pipelines.trial import Observer, Trial
 from plait.services.tracking import provenance
 from plait.services.tracking.client import experiment_id, fitted, valid_key
@@ -49,8 +49,8 @@ class Tracker(Observer):
         if record:
             tags |= {**record.facts, "made_by": record.run_id if step.state == "cached" else None}
             if record.attachments and step.path:
-                folder = str(Path(step.path, ATTACHMENTS))
-                self._write(lambda client, run: client.log_artifacts(run, folder, name))
+                at = f"{step.path}/{ATTACHMENTS}"
+                self._write(lambda client, run: client.log_artifacts(run, str(fetch(at)), name))
         self._tag(name, {key: value for key, value in tags.items() if value})
         for key, value in trial.result.metrics.items() if record else ():
             if key not in self._logged:

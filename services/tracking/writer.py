@@ -6,26 +6,31 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from plait.errors import InputError, PlaitError
+from plait.errors import PlaitError
+from plait.pipelines.store import Store
 from plait.services.tracking.client import open_client
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
+    from plait.services.tracking.courier import Courier
+
 R = TypeVar("R")
 
 
 class Writer:
-    """It opens the store at once, which so overlaps with Ray's start."""
+    """It opens the tracking store at once, which so overlaps with Ray's start."""
 
-    def __init__(self, uri: str) -> None:
-        self.uri = uri
+    def __init__(self, uri: str, store: Store) -> None:
+        self.uri, self._store = uri, store
         self.failure: PlaitError | None = None
         """The first call that failed."""
         self._calls: queue.Queue[tuple[Callable[[MlflowClient], Any], Future[Any]] | None]
         self._calls = queue.Queue()
+        self._closing = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="mlflow", daemon=True)
         self._thread.start()
 
@@ -35,23 +40,49 @@ class Writer:
         return future
 
     def close(self) -> None:
-        """Wait until every call has been made."""
+        """Wait until every call has been made, or spooled for a later launch to make."""
+        self._closing.set()
         self._calls.put(None)
         self._thread.join()
 
     def _serve(self) -> None:
-        client, refusal = None, None
         try:
-            client = open_client(self.uri)
+            direct = open_client(self.uri)
+            from plait.services.tracking.courier import Courier
+            from plait.services.tracking.recovery import recover, spool
+
+            courier = Courier(direct, self._store.launch, self._closing)
         except Exception as error:
-            refusal = InputError(f"cannot open MLflow's store: {error}", place="tracking.uri")
-        for call, future in iter(self._calls.get, None):
-            try:
-                if client is None:
-                    raise refusal or AssertionError
-                future.set_result(call(client))
-            except Exception as error:
-                known = error if isinstance(error, PlaitError) else None
-                failure = known or PlaitError(f"logging to MLflow failed: {error}")
-                self.failure = self.failure or failure
-                future.set_exception(failure)
+            refusal = self._failed(error)
+            for _, future in iter(self._calls.get, None):
+                future.set_exception(refusal)
+            return
+        recover(direct, self._store)
+        self._make_calls(courier)
+        courier.deliver(at_once=True)
+        for refused in courier.refused:
+            self._failed(refused)
+        try:
+            if courier.backlog:
+                spool(self._store, self.uri, courier.backlog)
+        except PlaitError as error:
+            self._failed(error)
+
+    def _make_calls(self, courier: Courier) -> None:
+        while True:
+            with suppress(queue.Empty):
+                if (item := self._calls.get(timeout=1)) is None:
+                    return
+                call, future = item
+                try:
+                    future.set_result(call(courier))
+                except Exception as error:
+                    future.set_exception(self._failed(error))
+            if not self._closing.is_set():
+                courier.deliver()
+
+    def _failed(self, error: Exception) -> PlaitError:
+        known = error if isinstance(error, PlaitError) else None
+        failure = known or PlaitError(f"logging to MLflow failed: {error}")
+        self.failure = self.failure or failure
+        return failure

@@ -1,0 +1,38 @@
+"""The store: a folder or an fsspec URL, in which an artifact appears whole or not at all.
+
+artifacts/KEY/      a step's files, and the record that lists them
+checkpoints/KEY/    what an unfinished step has saved
+leases/KEY          who is making it
+launches/ID/        a running launch's heartbeat, and the keys that it needs
+runs/ID.json        where a run's artifacts are
+history/, spool/    each step's latest key; what MLflow has yet to be told
+"""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from plait.credentials import redact
+from plait.errors import InputError
+from plait.pipelines.home import home
+from plait.pipelines.store.folder import Store
+from plait.pipelines.store.record import Record, inventory
+from plait.pipelines.store.remote import RemoteStore
+
+__all__ = ["Record", "Store", "inventory", "store_at"]
+
+
+def store_at(location: str | None = None) -> Store:
+    """By default PLAIT_STORE, or else the folder `store` in PLAIT_HOME."""
+    location = location or os.environ.get("PLAIT_STORE") or str(home() / "store")
+    location = location.removeprefix("file://")
+    if "://" not in location:
+        return Store(str(Path(location).expanduser().absolute()))
+    if redact(location) != location:
+        raise InputError(
+            f"{location} holds a credential, and a store's URL is recorded with every run",
+            place="store",
+            hint="give credentials in the environment, such as in AWS_SECRET_ACCESS_KEY",
+        )
+    return RemoteStore(location.rstrip("/"))

@@ -1,0 +1,69 @@
+"""What the store knows of an artifact."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, field_serializer, field_validator
+
+from plait.ops.schema import Config
+from plait.pipelines.artifacts import ATTACHMENTS, ArtifactType, digest_file, digest_json
+
+Inventory = dict[str, tuple[int, str]]
+"""Each file's size and digest."""
+
+
+class Record(Config):
+    """All that is known of an artifact besides its files. It is the handle that tasks pass."""
+
+    key: str
+    parts: dict[str, Any]
+    """What the key is a digest of."""
+    type: ArtifactType
+    files: Inventory
+    seconds: float
+    run_id: str | None = None
+    """The run that made it."""
+    metrics: dict[str, float] = Field(default_factory=dict)
+    series: list[tuple[int, dict[str, float]]] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
+    facts: dict[str, str] = Field(default_factory=dict)
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _parse_type(cls, value: Any) -> Any:
+        return ArtifactType.from_json(value) if isinstance(value, dict) else value
+
+    @field_serializer("type")
+    def _write_type(self, type: ArtifactType) -> dict[str, Any]:
+        return type.to_json()
+
+    @property
+    def digest(self) -> str:
+        """Of the contents, so that a step that reruns to the same result invalidates nothing."""
+        return content_digest(self.type.to_json(), self.files)
+
+    @property
+    def attachments(self) -> list[str]:
+        return [name for name in self.files if name.startswith(f"{ATTACHMENTS}/")]
+
+
+def content_digest(type: dict[str, Any], files: Inventory) -> str:
+    counted = {n: digest for n, (_, digest) in files.items() if not n.startswith(f"{ATTACHMENTS}/")}
+    return digest_json([type, counted])
+
+
+def first_damaged(folder: Path, files: Inventory) -> str | None:
+    for name, (_, digest) in files.items():
+        if not (folder / name).is_file() or digest_file(folder / name) != digest:
+            return name
+    return None
+
+
+def inventory(folder: Path) -> Inventory:
+    return {
+        path.relative_to(folder).as_posix(): (path.stat().st_size, digest_file(path))
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+    }

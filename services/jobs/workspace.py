@@ -1,0 +1,42 @@
+"""A job's working directory, which Ray deletes once the job has ended."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from plait.errors import InputError
+from plait.pipelines.home import home
+from plait.pipelines.local_files import destinations
+from plait.pipelines.plan import Plan
+from plait.pipelines.store import Store
+from plait.services.tracking.client import is_server
+
+_GONE = "is in the job's working directory, and would vanish with it"
+
+
+def is_temporary(path: Path | str) -> bool:
+    return "/runtime_resources/working_dir_files/" in f"{Path(path).absolute()}/"
+
+
+def refuse_vanishing(plans: Sequence[Plan], store: Store, tracking: str) -> None:
+    if store.volume.is_folder and is_temporary(store.location):
+        raise InputError(
+            f"the store {_GONE}",
+            place="store",
+            hint="set `store`, or PLAIT_STORE on the cluster, to a shared folder or an s3:// URL",
+        )
+    database = tracking.removeprefix("sqlite:///")
+    # Without a server, a run's attachments go to PLAIT_HOME wherever its database is.
+    if not is_server(tracking) and (
+        is_temporary(home()) or (database != tracking and is_temporary(database))
+    ):
+        raise InputError(
+            f"MLflow's data {_GONE}",
+            place="tracking.uri",
+            hint="name an MLflow server there or in MLFLOW_TRACKING_URI, or a lasting PLAIT_HOME",
+        )
+    for plan in plans:
+        for path, place in destinations(plan).items():
+            if is_temporary(path):
+                raise InputError(f"{path} {_GONE}", place=place, hint="give an absolute path")
