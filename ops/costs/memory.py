@@ -128,13 +128,9 @@ class _Run:
             self._touch(self._scratch(entry))
         self._release([*given, *self.kept.pop(entry, ())])
         for value, gradient in made:
-            if (earlier := self.gradients.get(value)) is None:
-                self.gradients[value] = gradient
-                continue
-            if self.references[earlier] > 1:  # Another value has it too, so it cannot be added to.
-                self.gradients[value] = self._new_like(value)
-                self._release([earlier])
-            self._release([gradient])
+            earlier = self.gradients.get(value)
+            self.gradients[value] = gradient if earlier is None else self._new_like(value)
+            self._release([] if earlier is None else [earlier, gradient])
 
     def _scratch(self, entry: Entry) -> int:
         node, declared, storage = entry.node, entry.declared, self.storage

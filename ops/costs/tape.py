@@ -62,12 +62,13 @@ class Tape:
 def record(
     lowered: Graph, wrt: Iterable[str] = (), of: Iterable[str] = (), *, recompute: bool = False
 ) -> Tape:
-    """The tape for the gradient of the outputs `of`, for the parameters `wrt`.
+    """The tape for the gradient of the outputs `of`, for the inputs or parameters `wrt`.
 
     With `recompute`, each outermost layer is checkpointed.
     """
-    block = Block(tuple(lowered.sources.values()), lowered.body, lowered.results)
-    leaves = {lowered.parameters[name].value for name in wrt}
+    sources = lowered.sources
+    block = Block(tuple(sources.values()), lowered.body, lowered.results)
+    leaves = {sources[name] for name in wrt}
     roots = tuple(lowered.outputs[name] for name in of)
     layers = set(lowered.layers)
     runs = groupby(_entries(block, leaves, roots), lambda e: layer_of(e.node.origin.path, layers))

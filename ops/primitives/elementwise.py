@@ -70,6 +70,10 @@ def _keeps_for_quotient(node: Node, needed: Sequence[bool]) -> Sequence[Value]:
     return node.inputs if needed[1] else node.inputs[1:]
 
 
+def _keeps_those_needed(node: Node, needed: Sequence[bool]) -> Sequence[Value]:
+    return [x for x, wanted in zip(node.inputs, needed, strict=True) if wanted]
+
+
 def _quotient_scratch(node: Node, needed: Sequence[bool]) -> Size:
     """The divisor's gradient, -g * (a / b / b), is built up from tensors of the full size."""
     return 2 * node.outputs[0].type.nbytes * needed[1]
@@ -134,7 +138,7 @@ def _joined(re: TensorType, im: TensorType) -> TensorType:
 WHERE = Primitive("where", 60, _select, retains=keeps_input(0), keeps_layout=True)
 real = Primitive("real", 61, _part, view=True)
 imag = Primitive("imag", 62, _part, view=True)
-COMPLEX = Primitive("complex", 63, _joined, retains=keeps_inputs)
+COMPLEX = Primitive("complex", 63, _joined, retains=_keeps_those_needed)
 
 
 def where(condition: Value, a: Operand, b: Operand) -> Value:

@@ -84,6 +84,11 @@ def _keeps_factorisation(node: Node, needed: Sequence[bool]) -> Sequence[Value]:
     return a, hidden(a.dtype, *a.shape), hidden("int32", *a.shape[:-1]), node.outputs[0]
 
 
+def _solve_backward_flops(node: Node, needed: Sequence[bool]) -> Size:
+    """The matrix's gradient is a product. The solves themselves are not counted as matmuls."""
+    return needed[0] * _matmul_flops(node)
+
+
 def _grouped_scratch(node: Node, needed: Sequence[bool]) -> Size:
     """Each group's gradients are made apart, and then joined."""
     return needed[1] * node.inputs[1].type.nbytes
@@ -96,7 +101,9 @@ _SLIDING = _BILINEAR | {"matmul_flops": _conv_flops, "retains": keeps_inputs}
 CONV = Primitive("conv", 111, _convolved, **_SLIDING)
 CONV_TRANSPOSE = Primitive("conv_transpose", 112, _convolved, **_SLIDING)
 # The inputs have the same batch axes. A singular system gives values that are not finite.
-SOLVE = Primitive("solve", 113, _solved, retains=_keeps_factorisation)
+SOLVE = Primitive(
+    "solve", 113, _solved, retains=_keeps_factorisation, backward_flops=_solve_backward_flops
+)
 # Complex to complex, along the last axis, and not scaled.
 FFT = Primitive("fft", 114, lambda x: x)
 # How many rows a group has depends on the data. With fixed shapes, `matmul` would need either a

@@ -77,7 +77,9 @@ TAKE = Primitive(
     "take", 75, lambda x, index, *, dim: _resized(x, dim, *index.shape), retains=keeps_input(1)
 )
 TAKE_ALONG = Primitive("take_along", 76, _along, retains=keeps_inputs)
-SCATTER_ADD = Primitive("scatter_add", 77, _along, retains=keeps_input(1))
+SCATTER_ADD = Primitive(
+    "scatter_add", 77, _along, retains=lambda node, needed: node.inputs[1 : 1 + needed[2]]
+)
 PUT = Primitive("put", 78, _put, retains=lambda node, needed: node.inputs[1 : 2 + needed[2]])
 
 

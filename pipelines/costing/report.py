@@ -95,7 +95,7 @@ def cost_model(
     settings: dict[str, Any] = {"backend": backend.label, "precision": precision}
     available = refusal = None
     if training:
-        update = build_update(_with_loss(graph), training.optimizer, training.clip, precision)
+        update = build_update(with_loss(graph), training.optimizer, training.clip, precision)
         budget = Budget(training, update, backend, lengths)
         worker, rows = budget.worker, budget.rows(device)
         passing, available = budget.footprint(rows), budget.room(device)
@@ -161,7 +161,7 @@ def row_lengths(
     return lengths, guessed
 
 
-def _with_loss(graph: Graph) -> Graph:
+def with_loss(graph: Graph) -> Graph:
     """A model that has no loss, such as a bare encoder, is costed as if all its outputs had one."""
     if {LOSS_SUM, LOSS_COUNT} <= graph.outputs.keys():
         return graph

@@ -21,10 +21,10 @@ from plait.pipelines.manifest import Manifest
 from plait.pipelines.models.folder import MODEL_FILE, open_model
 from plait.pipelines.models.huggingface.configs import model_from_config, read_model
 from plait.pipelines.models.model import Model
+from plait.pipelines.models.sources import model_folder
 from plait.pipelines.models.templates import amended, template
 from plait.pipelines.plan import compile_plan
 from plait.pipelines.preview import Preview, preview
-from plait.pipelines.runs import is_run_id
 from plait.pipelines.training.feed import check_context
 from plait.pipelines.training.settings import Training
 from plait.pipelines.user_code import import_modules
@@ -45,7 +45,11 @@ def preview_model(app: App, name: str, overrides: Sequence[str]) -> Preview:
     values = app.compose([*chosen, *(o for o in overrides if o not in own)]).values
     manifest = validate(Manifest, values)
     import_modules(manifest.imports)
-    if name in presets:
+    if name in presets and values["model"].get("source"):
+        changes = {key: value for key, value in values["model"].items() if value is not None}
+        source, revision = changes.pop("source"), changes.pop("revision", "main")
+        model = _changed(_stored(source, presets, revision), changes)
+    elif name in presets:
         model = _described(values["model"])
     else:
         with app.errors():
@@ -62,6 +66,7 @@ def preview_model(app: App, name: str, overrides: Sequence[str]) -> Preview:
 
 
 def _described(config: Any) -> Model:
+    config = {key: value for key, value in config.items() if key not in ("source", "revision")}
     spec = validate(ModelSpec, config, "model")
     refuse_unused_settings(spec, "model", allowed=["context"])
     from_data = {"vocab", "classes"} & mentioned(spec.model_dump())
@@ -75,22 +80,19 @@ def _changed(model: Model, changes: dict[str, Any]) -> Model:
     return model.model_copy(update={"spec": amended(model.spec, changes)})
 
 
-def _stored(name: str, presets: Sequence[str]) -> Model:
+def _stored(name: str, presets: Sequence[str], revision: str = "main") -> Model:
     """From a YAML file, a config.json, a folder, a run id or a hub name. No weights are read."""
     path = Path(name).expanduser()
     if path.is_file() and path.suffix == ".json":
         with located(name):
             return model_from_config(hub.resolve(str(path.parent)).read_json(path.name))
-    if path.is_file():
+    if path.is_file() and path.suffix in (".yaml", ".yml"):
         return _described(_read_yaml(path, presets))
-    if is_run_id(name):
-        from plait.pipelines.models.sources import model_folder
-
-        name = model_folder(name)
-    elif not path.exists() and path.suffix in (".yaml", ".yml", ".json"):
+    if not path.exists() and path.suffix in (".yaml", ".yml", ".json"):
         raise hub.no_such_path(name)
+    folder = model_folder(name)
     try:
-        repository = hub.resolve(name)
+        repository = hub.resolve(folder, revision)
     except InputError as error:
         error.hint = suggest(name, presets) if "/" not in name else error.hint
         raise

@@ -10,12 +10,13 @@ from plait.errors import InputError
 from plait.pipelines.files import new_folder
 from plait.pipelines.models.huggingface.export import export_adapter, export_model
 from plait.pipelines.models.sources import locate
+from plait.pipelines.models.standalone import export_standalone
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("plait export", description=__doc__)
     parser.add_argument("model", help="a run id, a folder or a hub name")
-    parser.add_argument("--format", choices=("huggingface",), default="huggingface")
+    parser.add_argument("--format", choices=("huggingface", "torch"), default="huggingface")
     parser.add_argument("--out", type=Path, required=True, help="a new or empty folder")
     parser.add_argument(
         "--adapter", action="store_true", help="write a LoRA as a PEFT adapter, not merged"
@@ -25,11 +26,15 @@ def main(arguments: Sequence[str]) -> int:
     out = args.out.expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir()) or out == Path.cwd()):
         raise InputError(f"{args.out} is in use", place="--out", hint="name a new folder")
+    if args.adapter and args.format == "torch":
+        raise InputError("is for --format huggingface", place="--adapter", hint="leave it out")
     source = locate(args.model, args.revision)
     try:
         with new_folder(out) as folder:
             if args.adapter:
                 export_adapter(source, folder, out)
+            elif args.format == "torch":
+                export_standalone(source, folder)
             else:
                 export_model(source, folder)
     except OSError as error:

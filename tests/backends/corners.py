@@ -1,6 +1,5 @@
 """Small graphs that together use every primitive, at the values where frameworks differ."""
 
-# ruff: noqa: E501
 import numpy as np
 
 from plait.backends.parity import Case
