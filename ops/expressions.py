@@ -11,6 +11,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from plait.errors import InputError, suggest
@@ -74,13 +75,17 @@ def resolve(data: Any, settings: Mapping[str, Any], _open: tuple[str, ...] = ())
         return resolve(settings[name], settings, (*_open, name))
 
     try:
-        tree = ast.parse(_SETTING.sub(r"setting_\1", data.strip()), mode="eval")
-        return _evaluate(tree.body, look_up)
+        return _evaluate(_parsed(data), look_up)
     except InputError:
         raise
     except (SyntaxError, ArithmeticError, TypeError, ValueError, LookupError) as error:
         cause = error.msg if isinstance(error, SyntaxError) else error
         raise InputError(f"cannot work out {data!r}: {cause}") from None
+
+
+@lru_cache(1024)
+def _parsed(text: str) -> ast.expr:
+    return ast.parse(_SETTING.sub(r"setting_\1", text.strip()), mode="eval").body
 
 
 def _evaluate(node: ast.expr, look_up: Callable[[str], Any]) -> Any:

@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NoReturn, TypeAlias
 
 from pydantic import PositiveInt
@@ -40,12 +41,12 @@ class Symbolic:
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, int | Symbolic):
             return NotImplemented
-        return _collect([*self.terms, *_terms(other)])
+        return _sum(self, other)
 
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, int | Symbolic):
             return NotImplemented
-        return _collect((f + g, a * b) for f, a in self.terms for g, b in _terms(other))
+        return _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -146,6 +147,17 @@ def _factor(factor: str | _Opaque, bound: Mapping[str, int]) -> int:
 
 def _terms(size: Size) -> tuple[tuple[_Factors, int], ...]:
     return size.terms if isinstance(size, Symbolic) else (((), size),)
+
+
+# Every layer of a deep model asks for the same few sums and products.
+@lru_cache(4096)
+def _sum(a: Size, b: Size) -> Size:
+    return _collect([*_terms(a), *_terms(b)])
+
+
+@lru_cache(4096)
+def _product(a: Size, b: Size) -> Size:
+    return _collect((f + g, m * n) for f, m in _terms(a) for g, n in _terms(b))
 
 
 def _collect(terms: Iterable[tuple[_Factors, int]]) -> Size:

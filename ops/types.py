@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal, TypeAlias
 
 from plait.errors import InputError
@@ -32,15 +33,18 @@ def is_complex(dtype: str) -> bool:
     return "complex" in dtype
 
 
+@cache
 def itemsize(dtype: str) -> int:
     return 1 if dtype == "bool" else int("".join(filter(str.isdigit, dtype))) // 8
 
 
+@cache
 def rank(dtype: str) -> int:
     """Booleans, integers, floats and complex numbers, from 0 to 3."""
     return is_integer(dtype) + 2 * is_float(dtype) + 3 * is_complex(dtype)
 
 
+@cache
 def promote(a: DType, b: DType) -> DType:
     """The type of arithmetic on both, by PyTorch's rules."""
     low, high = sorted((a, b), key=lambda dtype: (rank(dtype), itemsize(dtype), dtype[0] != "u"))
@@ -73,6 +77,8 @@ class TensorType:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
+    if len(distinct_shapes := set(shapes) - {()}) < 2:
+        return distinct_shapes.pop() if distinct_shapes else ()
     ndim = max(map(len, shapes))
     result = []
     for sizes in zip(*((1,) * (ndim - len(shape)) + shape for shape in shapes), strict=True):

@@ -47,7 +47,8 @@ def preview(plan: Plan, store: Store, *, local: bool = False) -> Preview:
             "reason": reason,
         }
     done = {name: store.artifact(record) for name, record in records.items()}
-    return Preview(steps, _cost_last_model(plan, plan.retyped(rehearse(plan, done)), local))
+    types = plan.retyped(known) if (known := rehearse(plan, done)) else plan.types
+    return Preview(steps, _cost_last_model(plan, types, local))
 
 
 def _cost_last_model(plan: Plan, types: Mapping[str, ArtifactType], local: bool) -> Report | None:

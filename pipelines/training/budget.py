@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -53,6 +53,7 @@ class Budget:
     backend: BackendChoice
     lengths: Mapping[str, int]
     """Of the longest row."""
+    _footprints: dict[int, Footprint] = field(default_factory=dict, init=False)
 
     @cached_property
     def worker(self) -> Worker:
@@ -72,8 +73,10 @@ class Budget:
         return -(-self.settings.batch_size // self.settings.workers)
 
     def footprint(self, rows: int) -> Footprint:
-        sizes = sizes_for(self.update.measured, rows, self.lengths)
-        return self.worker.footprint(sizes, accumulates=rows < self.share)
+        if rows not in self._footprints:
+            sizes = sizes_for(self.update.measured, rows, self.lengths)
+            self._footprints[rows] = self.worker.footprint(sizes, accumulates=rows < self.share)
+        return self._footprints[rows]
 
     def memory(self, rows: int) -> Memory:
         return self.worker.memory(self.footprint(rows))

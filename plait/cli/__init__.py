@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -21,9 +22,12 @@ COMMANDS = {
     "cache": "list what the store holds, or prune it",
     "ui": "open MLflow on this project's runs",
 }
+# Imports and graphs are many small objects that all stay alive. Python's default is 700.
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         if command in ("-h", "--help", "help"):
