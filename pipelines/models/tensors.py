@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  It teaches NumPy the bfloat16 that safetensors asks it for.
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -70,6 +69,9 @@ class Tensors(Mapping[str, NDArray[Any]]):
 
 
 def _open(path: Path) -> Any:
+    # It teaches NumPy the bfloat16 that safetensors asks for, and takes a second to import.
+    import ml_dtypes  # noqa: F401
+
     try:
         return safe_open(path, framework="numpy")
     except SafetensorError as error:

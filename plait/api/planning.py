@@ -11,11 +11,10 @@ from omegaconf import OmegaConf
 from plait.api.composition import App
 from plait.api.yaml_files import read_yaml_text
 from plait.errors import InputError, located, suggest
-from plait.ops.assembly import refuse_unused_settings
-from plait.ops.expressions import mentioned
 from plait.ops.schema import validate
-from plait.ops.spec import ModelSpec, merged
+from plait.ops.spec import merged
 from plait.pipelines import hub
+from plait.pipelines.costing.presets import described
 from plait.pipelines.costing.report import cost_model
 from plait.pipelines.manifest import Manifest
 from plait.pipelines.models.folder import MODEL_FILE, open_model
@@ -50,7 +49,7 @@ def preview_model(app: App, name: str, overrides: Sequence[str]) -> Preview:
         source, revision = changes.pop("source"), changes.pop("revision", "main")
         model = _changed(_stored(source, presets, revision), changes)
     elif name in presets:
-        model = _described(values["model"])
+        model = described(values["model"])
     else:
         with app.errors():
             model = _stored(name, presets)
@@ -63,14 +62,6 @@ def preview_model(app: App, name: str, overrides: Sequence[str]) -> Preview:
         training = training.model_copy(update={"batch_size": rows})
     check_context(model, training.context, "train.context")
     return Preview({}, cost_model(model, training, manifest.backend))
-
-
-def _described(config: Any) -> Model:
-    config = {key: value for key, value in config.items() if key not in ("source", "revision")}
-    spec = validate(ModelSpec, config, "model")
-    refuse_unused_settings(spec, "model", allowed=["context"])
-    from_data = {"vocab", "classes"} & mentioned(spec.model_dump())
-    return Model(spec=spec, sizes=dict.fromkeys(sorted(from_data)))
 
 
 def _changed(model: Model, changes: dict[str, Any]) -> Model:
@@ -87,7 +78,7 @@ def _stored(name: str, presets: Sequence[str], revision: str = "main") -> Model:
         with located(name):
             return model_from_config(hub.resolve(str(path.parent)).read_json(path.name))
     if path.is_file() and path.suffix in (".yaml", ".yml"):
-        return _described(_read_yaml(path, presets))
+        return described(_read_yaml(path, presets))
     if not path.exists() and path.suffix in (".yaml", ".yml", ".json"):
         raise hub.no_such_path(name)
     folder = model_folder(name)

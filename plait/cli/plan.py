@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from plait.api.composition import App
-from plait.api.planning import preview_manifest, preview_model
 from plait.cli.display import printable
 from plait.errors import InputError
 from plait.ops.costs.tree import Part
 from plait.pipelines.costing import wording
 from plait.pipelines.costing.page import report_page
+from plait.pipelines.costing.presets import cost_packaged
 from plait.pipelines.costing.report import Report
+from plait.pipelines.preview import Preview
 
 Row = Sequence[str]
 
@@ -31,11 +31,7 @@ def main(arguments: Sequence[str]) -> int:
     add("--lowering", action="store_true", help="show which composites run as native kernels")
     add("--html", metavar="FILE", type=Path, help="write the model as a self-contained page")
     args = parser.parse_intermixed_args(arguments)
-    app = App(args.config_dir)
-    if args.model is None:
-        preview = preview_manifest(app, args.overrides)
-    else:
-        preview = preview_model(app, args.model, args.overrides)
+    preview = _preview(args.model, args.overrides, args.config_dir)
     if (args.html or args.lowering) and not preview.model:
         raise InputError("no step of this pipeline makes a model", hint="give one with --model")
     if args.html and preview.model:
@@ -48,6 +44,18 @@ def main(arguments: Sequence[str]) -> int:
         blocks += [_lowering(preview.model)] if args.lowering else _model(preview.model, args.depth)
     print(printable("\n\n".join(blocks)))
     return 0
+
+
+def _preview(model: str | None, overrides: Sequence[str], config_dir: str | None) -> Preview:
+    if model and not (overrides or config_dir) and (report := cost_packaged(model)):
+        return Preview({}, report)
+    from plait.api.composition import App
+    from plait.api.planning import preview_manifest, preview_model
+
+    app = App(config_dir)
+    return (
+        preview_manifest(app, overrides) if model is None else preview_model(app, model, overrides)
+    )
 
 
 def _write(path: Path, page: str) -> None:

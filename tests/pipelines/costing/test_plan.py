@@ -49,6 +49,15 @@ def test_a_preset_has_its_published_size(name, capsys):
     )
 
 
+def test_a_preset_costs_the_same_with_hydra_as_without(capsys, folder):
+    assert main(["plan", "--model", "whisper_tiny", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == plait.plan(model="whisper_tiny")
+    (folder / "conf" / "model").mkdir(parents=True)
+    (folder / "conf" / "model" / "resnet18.yaml").write_text("{defaults: [gpt, _self_], vocab: 65}")
+    assert main(["plan", "--model", "resnet18"]) == 0
+    assert "804,096" in capsys.readouterr().out
+
+
 def test_figures_against_closed_forms():
     layers, width, vocab, length, rows = 3, 128, 50, 48, 2
     model = costs(
