@@ -38,6 +38,8 @@ class Worker:
     """Without one, the graph is only evaluated."""
     shards: int = 1
     """How many workers share the weights, gradients and optimizer state between them."""
+    replicated: bool = False
+    """Whether other workers hold the same weights. Gradients are then copied, to be added up."""
     recompute: bool = False
     in_place: bool = False
     """Whether the update writes over the old weights and state."""
@@ -72,6 +74,7 @@ class Worker:
             "the backward pass" if update else "the forward pass": (
                 held + gradients * passing.accumulates + self._gathered + passing.peak
             ),
+            "the sum over workers": held + 2 * gradients if self.replicated else 0,
             "the update": held + gradients + self._update_scratch,
             "loading and saving": held + held * self.shards if self.on_host else 0,
         }

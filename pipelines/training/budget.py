@@ -61,7 +61,8 @@ class Budget:
         return Worker(
             traits.lower(self.update.measured),
             self.update,
-            shards=settings.workers if settings.strategy == "fsdp" else 1,
+            shards=settings.workers if settings.layout.sharded else 1,
+            replicated=settings.workers > 1 and not settings.layout.sharded,
             recompute=settings.activation_checkpointing,
             in_place=traits.updates_in_place(self.update),
             on_host=is_host_memory(self.backend),
@@ -122,24 +123,32 @@ class Budget:
             yield f"auto never splits this batch, as {sensitive[0]} makes the result depend on that"
         for changes in self._alternatives():
             other = replace(self, settings=self.settings.model_copy(update=changes))
-            if other.memory(1).peak <= room:
-                changes = {**changes, "micro_batch_size": other._most_rows(room)}
+            if other.memory(1).peak > room:
+                continue
+            changes = {**changes, "micro_batch_size": other._most_rows(room)}
+            if self._allows(self.settings.model_copy(update=changes)):
                 overrides = (f"train.{key}={str(value).lower()}" for key, value in changes.items())
                 spread = ", with that much for each worker" if "workers" in changes else ""
                 yield f"it would fit with {' '.join(overrides)}{spread}"
                 return
         yield "no micro-batch size or strategy fits: shorten train.context, or train fewer weights"
 
+    def _allows(self, settings: Training) -> bool:
+        try:
+            settings.check_shares(self.backend)
+            settings.layout.refuse_untested(self.backend, self.update, compiled=settings.compile)
+        except InputError:
+            return False
+        return True
+
     def _alternatives(self) -> Iterator[dict[str, Any]]:
         """From the least change to the greatest."""
         yield {}
-        if self.backend.name not in ("cpu", "cuda"):
-            return
         recomputing = [] if self.settings.activation_checkpointing else [True]
         yield from ({"activation_checkpointing": on} for on in recomputing)
         for workers in (n for n in _WORKER_COUNTS if n >= self.settings.workers):
             sharding = {"strategy": "fsdp", "workers": workers}
-            if workers > self.settings.batch_size:
-                sharding["batch_size"] = workers
+            if spare := -self.settings.batch_size % workers:
+                sharding["batch_size"] = self.settings.batch_size + spare
             yield sharding
             yield from ({**sharding, "activation_checkpointing": on} for on in recomputing)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from plait.backends.choice import BackendChoice
 from plait.backends.parallel import Layout, Strategy
@@ -58,6 +58,13 @@ class Training(Config):
     eval_examples: PositiveInt | None = None
     """Score only this many, evenly spread, and report them as `validation_sample/...`."""
     checkpoint: Checkpointing = Checkpointing()
+
+    @field_validator("micro_batch_size", mode="before")
+    @classmethod
+    def _number_or_auto(cls, value: object) -> object:
+        if isinstance(value, str) and value != "auto" and not value.isdigit():
+            raise ValueError("should be a number of rows, auto or null")
+        return value
 
     @property
     def fixed_micro_batch(self) -> int | None:

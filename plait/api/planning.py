@@ -61,6 +61,7 @@ def preview_model(app: App, name: str, overrides: Sequence[str]) -> Preview:
         rows = (training.fixed_micro_batch or 1) * training.workers
         training = training.model_copy(update={"batch_size": rows})
     check_context(model, training.context, "train.context")
+    training.check_shares(manifest.backend)
     return Preview({}, cost_model(model, training, manifest.backend))
 
 

@@ -56,7 +56,7 @@ def test_the_step_itself_refuses_and_its_advice_works():
 
 
 @pytest.mark.parametrize(
-    ("gib", "strategy"), [(3, "activation_checkpointing=true"), (1.4, "strategy=fsdp")]
+    ("gib", "strategy"), [(2.4, "activation_checkpointing=true"), (1.4, "strategy=fsdp")]
 )
 def test_a_strategy_is_offered_where_no_micro_batch_fits(gib, strategy):
     model = ["backend=cuda", "model.vocab=1000", "model.context=2048", "model.width=768"]
