@@ -21,6 +21,8 @@ imports: []  # modules or .py files that declare your own ops and steps
 tracking:
   uri: null  # MLFLOW_TRACKING_URI, or else the SQLite file in PLAIT_HOME
   experiment: plait
+  log_model: true
+  register_as: null  # a name in MLflow's model registry
 
 objective: {metric: validation/loss, goal: null}  # what ranks the trials of a sweep
 search: null
@@ -73,7 +75,7 @@ hydra:
   help:
     app_name: plait run
     template: |
-      usage: plait run [-m] [--cfg job] [--config-dir DIR] [OVERRIDES]
+      usage: plait run [-m] [--cfg job] [--config-dir DIR] [--from RUN_ID] [OVERRIDES]
 
       Checks a manifest, runs its steps on Ray, and logs the run to MLflow.
 

@@ -14,7 +14,7 @@ from plait.pipelines.artifacts import ArtifactType, digest_file, digest_json
 from plait.pipelines.plan import PlannedStep
 from plait.pipelines.user_code import source_digest
 
-_FRAMEWORKS = {"cpu": "torch", "cuda": "torch", "xla": "jax", "metal": "mlx"}
+FRAMEWORKS = {"cpu": "torch", "cuda": "torch", "xla": "jax", "metal": "mlx"}
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def key_of(
 
 
 def libraries_of(planned: PlannedStep) -> list[str]:
-    framework = _FRAMEWORKS[planned.setting.backend.name]
+    framework = FRAMEWORKS[planned.setting.backend.name]
     return ["numpy", *planned.step.libraries, *([framework] * planned.step.uses_backend)]
 
 

@@ -60,6 +60,18 @@ class Tracking(Config):
     uri: str | None = None
     """By default MLFLOW_TRACKING_URI, or else the SQLite file in PLAIT_HOME."""
     experiment: str = Field("plait", min_length=1)
+    log_model: bool = True
+    """Whether the trained model is logged as `runs:/ID/model`."""
+    register_as: str | None = Field(None, pattern=r"^[^/:]{1,256}$")
+    """A name in MLflow's model registry, which gets the model as a new version."""
+    relaunch_of: str | None = None
+    """The run that `plait run --from` took this manifest from."""
+
+    @model_validator(mode="after")
+    def _logs_what_it_registers(self) -> Tracking:
+        if self.register_as and not self.log_model:
+            raise ValueError("register_as needs log_model")
+        return self
 
 
 class Objective(Config):
@@ -146,3 +158,5 @@ class Composed:
     overrides: tuple[str, ...] = ()
     bases: Mapping[str, str] = field(default_factory=dict)
     """For each step whose `base` is a whole section, that section's name."""
+    linked: dict[str, Any] = field(default_factory=dict)
+    """`values` as OmegaConf reads them, with references to other keys kept as references."""

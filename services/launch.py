@@ -13,6 +13,7 @@ from plait.credentials import redact
 from plait.errors import located
 from plait.pipelines.costing.admission import admit
 from plait.pipelines.plan import Plan
+from plait.pipelines.reports.product import check_registration
 from plait.pipelines.scheduler import Scheduler
 from plait.pipelines.store import Store, store_at
 from plait.pipelines.store.launches import attending
@@ -63,6 +64,7 @@ class Launch(ExitStack):
             _require_backends(plans)
         for plan in plans:
             admit(plan, local=local)
+            check_registration(plan)
 
     def __enter__(self) -> Launch:
         plans = self._plans

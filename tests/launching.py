@@ -1,5 +1,7 @@
 """A tiny experiment, and a way to run a manifest's steps in the test's own process."""
 
+import csv
+import random
 import time
 
 from plait.api.composition import App
@@ -78,3 +80,34 @@ def wait_for(condition, seconds=180):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.05)
     return found
+
+
+AWKWARD_LABELS = ("<script>document.title='run'</script>", "=1+1", "plain")
+TOPICS = [
+    "pipeline=language_model",
+    "name=topics",
+    "tokenizer=char",
+    "data.path=topics.csv",
+    "data.text=text",
+    "data.label=label",
+    "data.validation_fraction=0.25",
+    "+steps.model.in.data=data",
+    "model.layers=1",
+    "model.heads=2",
+    "model.width=16",
+    "train.steps=30",
+    "train.schedule.warmup=2",
+    "train.eval_every=15",
+    "optimizer.lr=0.01",
+]
+
+
+def write_topics(folder):
+    """Rows for `TOPICS`. Their words mostly give their label away."""
+    draw, words = random.Random(0), ("<b>the</b>", "123", "first words")
+    with (folder / "topics.csv").open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["text", "label"])
+        for row in range(240):
+            own = [words[row % 3]] * 4
+            writer.writerow([" ".join(draw.choices([*own, *words], k=3)), AWKWARD_LABELS[row % 3]])

@@ -102,7 +102,9 @@ class RowEncoder:
     task: Task
 
     def __call__(self, chunk: Chunk) -> EncodedRows:
-        rows = read_chunk(chunk.path, chunk.index)
+        return self.encode(read_chunk(chunk.path, chunk.index))
+
+    def encode(self, rows: Sequence[Mapping[str, Any]]) -> EncodedRows:
         cut = [self._segments(row) for row in rows]
         # Each segment is encoded behind those before it, as the model will meet it.
         texts = [text for row in cut for text in accumulate(segment.text for segment in row)]

@@ -19,12 +19,12 @@ from plait.pipelines.data.batches import open_split
 from plait.pipelines.data.types import VALIDATION, Dataset
 from plait.pipelines.models.folder import WEIGHTS_FILE, open_model, read_arrays
 from plait.pipelines.models.model import Model
+from plait.pipelines.reports.benchmark import Benchmark
 from plait.pipelines.step import Step, step
 from plait.pipelines.training.checkpoints import BEST
 from plait.pipelines.training.evaluation import (
     CLASS_OUTPUTS,
     Evaluator,
-    Scores,
     scoring_graph,
     tallies,
 )
@@ -91,8 +91,9 @@ class Evaluate(Step):
         )
         if not math.isfinite(scores.means()["loss"]):
             raise StepError(f"the {self.split} loss is {scores.means()['loss']}")
-        results = _results(scores, self._metrics(whole, data.type), model.type)
-        context.report({f"{self.split}/{name}": value for name, value in results.items()})
+        if context.team.leads:
+            benchmark = Benchmark(model, data, self.split, examples, scores)
+            benchmark.report(context, self._metrics(whole, data.type))
 
     def _metrics(self, graph: Graph, data: Dataset) -> list[str]:
         own = tallies(graph)
@@ -109,15 +110,3 @@ class Evaluate(Step):
 
     def _graph(self, whole: Graph, data: Dataset) -> Graph:
         return scoring_graph(whole, classes="f1" in self._metrics(whole, data))
-
-
-def _results(scores: Scores, wanted: list[str], model: Model) -> dict[str, float]:
-    results = {name: value for name, value in scores.means().items() if name in wanted}
-    if "perplexity" in wanted:
-        results["perplexity"] = scores.perplexity()
-    if "f1" in wanted:
-        results |= scores.f1()
-        if names := model.labels:
-            by_class = scores.f1_by_class().items()
-            results |= {f"f1_class/{names[c]}": f1 for c, f1 in by_class if c < len(names)}
-    return {**results, "count": scores.count}

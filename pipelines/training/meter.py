@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable
 
 from plait.backends.interpreter import bind_sizes
@@ -50,6 +51,7 @@ class Meter:
         """With a number in place of `auto`."""
         self._update, self._work = update, budget.worker.work.training
         self._predicted, self._peak = budget.memory(rows).peak, watch_peak(backend)
+        self._clocks = time.process_time(), time.perf_counter()
 
     def flops(self, micro_batches: Iterable[Batch]) -> int:
         """The matmul FLOPs of training on these inputs, padding included."""
@@ -59,7 +61,12 @@ class Meter:
     def figures(self, flop_rate: float) -> dict[str, float]:
         # A line search runs the model as often as it needs to, so its work is not known.
         rate = {} if self._update.search else {FLOP_RATE: flop_rate}
-        return {**rate, "train/memory_gb": self._peak() / GIB}
+        return {**rate, "train/memory_gb": self._peak() / GIB, "train/cpu_percent": self._busy()}
+
+    def _busy(self) -> float:
+        """This process's use of the CPU since the last call. One whole core is 100."""
+        (cpu, wall), self._clocks = self._clocks, (time.process_time(), time.perf_counter())
+        return 100 * (self._clocks[0] - cpu) / (self._clocks[1] - wall)
 
     def results(self) -> dict[str, float]:
         return {

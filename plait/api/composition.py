@@ -34,6 +34,7 @@ ROOT_CONFIG = "config"
 # These are in every manifest, whether or not its pipeline has a use for them.
 _SECTIONS = ("data", "tokenizer", "model", "optimizer", "train", "checkpoint", "bench", "generate")
 _REFERENCE = re.compile(r"\$\{(?:[\w.]+:\s*)?\.*(\w+)")
+_RESOLVER = re.compile(r"\$\{[^}]*:|}\s*:[^{]*}")
 
 
 class App:
@@ -138,7 +139,20 @@ def resolved(config: DictConfig, overrides: Sequence[str]) -> Composed:
         if isinstance(spec, dict)
         and (found := re.fullmatch(r"\$\{([\w.]+)}", str(spec.get("base"))))
     }
-    return Composed(values, tuple(overrides), bases)
+    return Composed(values, tuple(overrides), bases, _linked(raw, values))
+
+
+def _linked(raw: Any, value: Any) -> Any:
+    """What a resolver gave is pinned, since the time or the environment would give another."""
+    if isinstance(raw, str) and "${" in raw and not _RESOLVER.search(raw):
+        return raw
+    if isinstance(value, dict):
+        written = raw if isinstance(raw, dict) else {}
+        return {key: _linked(written.get(key), inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        listed = raw if isinstance(raw, list) else [None] * len(value)
+        return list(map(_linked, listed, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _sections_in_use(raw: dict[str, Any]) -> set[str]:

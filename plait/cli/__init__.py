@@ -19,6 +19,7 @@ COMMANDS = {
     "export": "write a model for use without Plait",
     "doctor": "say which backends work here, and check them",
     "ops": "list the ops and steps, or describe one",
+    "compare": "show how two runs differ, and whether by more than noise",
     "cache": "list what the store holds, or prune it",
     "ui": "open MLflow on this project's runs",
 }

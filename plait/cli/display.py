@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from plait.pipelines.context import Event, Note, Progress
+from plait.pipelines.reports.evidence import interval_of, is_bound
 from plait.pipelines.runs import StepResult
 from plait.pipelines.trial import Observer, Trial
 
@@ -131,11 +132,20 @@ def open_display(trial: Trial) -> Iterator[None]:
 def print_summary(trial: Trial) -> None:
     result = trial.result
     print(f"\n{trial.plan.name}: {result.status}")
-    metrics = result.to_json()["metrics"]
+    metrics = {k: v for k, v in result.to_json()["metrics"].items() if not is_bound(k)}
     width = max(map(len, metrics), default=0)
     for name, value in metrics.items():
-        print(f"  {printable(name):<{width}}  {number(value)}")
+        bounds = interval_of(name, result.metrics)
+        noise = f"  (95%: {number(bounds.low)} to {number(bounds.high)})" if bounds else ""
+        print(f"  {printable(name):<{width}}  {number(value)}{noise}")
     print(f"\nrun id   {result.run_id}\nresult   {trial.output}/result.json\nopen it  plait ui")
+
+
+def print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def number(value: float) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from plait.cli.display import number, printable
+from plait.cli.display import number, print_table
 from plait.pipelines.sweep import Standing, Sweep
 
 
@@ -13,10 +13,8 @@ def print_leaderboard(sweep: Sweep) -> None:
     better = "lower" if objective.minimised else "higher"
     rows = [("#", "settings", f"{objective.metric} ({better} is better)", "trials")]
     rows += [_row(rank, standing) for rank, standing in enumerate(ranking, 1)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     print(f"\n{sweep.plan.name}: {sweep.status}")
-    for row in rows:
-        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+    print_table(rows, indent="  ")
     reported = {name for trial in sweep.trials for name in trial.result.metrics}
     if reported and objective.metric not in reported:
         print(f"  To rank them, set objective.metric to one of: {', '.join(sorted(reported))}")
@@ -29,4 +27,4 @@ def _row(rank: int, standing: Standing) -> tuple[str, str, str, str]:
         score += f" +/- {standing.deviation:.2g}"
     trials = ", ".join(f"{n} {status}" for status, n in Counter(standing.statuses).items())
     place = "-" if standing.mean is None else str(rank)
-    return place, printable(standing.settings) or "(all)", score, trials
+    return place, standing.settings or "(all)", score, trials

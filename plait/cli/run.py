@@ -10,9 +10,11 @@ from hydra._internal.utils import get_args_parser
 
 from plait.api import prepare
 from plait.api.composition import App
+from plait.api.relaunch import adopt, changes_since
 from plait.api.sweeps import run_sweep
-from plait.cli.display import SweepLines, open_display, print_summary
+from plait.cli.display import SweepLines, open_display, print_summary, printable
 from plait.cli.leaderboard import print_leaderboard
+from plait.errors import InputError
 from plait.pipelines.sweep import Sweep
 from plait.pipelines.trial import Trial
 from plait.services.launch import Launch
@@ -21,12 +23,21 @@ from plait.services.launch import Launch
 def main(arguments: Sequence[str]) -> int:
     parser = get_args_parser()
     parser.prog = "plait run"
+    parser.add_argument("--from", dest="origin", metavar="RUN_ID", help="start from its manifest")
     args = parser.parse_intermixed_args(arguments)
     app = App(args.config_dir or args.config_path, args.config_name)
+    if args.origin is not None and args.config_name:
+        raise InputError("--from and --config-name each name the root config; give only one")
+    origin = None if args.origin is None else adopt(app, args.origin, args.overrides)
     with app.errors():
         if _described(app, parser, args):
             return 0
     work = prepare(app, args.overrides, args.multirun)
+    if origin:
+        trials = work.trials if isinstance(work, Sweep) else [work]
+        changes = changes_since(origin, [trial.plan for trial in trials] or [work.plan])
+        for change in changes or ["the code, versions and data are the same"]:
+            print(f"[from {args.origin[:8]}] {printable(change)}", flush=True)
     return _sweep(app, work) if isinstance(work, Sweep) else _single(work)
 
 

@@ -9,9 +9,8 @@ import webbrowser
 from collections.abc import Sequence
 from contextlib import suppress
 
-from plait.pipelines.manifest import Tracking
-from plait.services.tracking.client import is_server, open_client, tracking_uri
-from plait.services.tracking.dashboard import HOST, serving
+from plait.services.tracking.client import is_server, tracking_uri
+from plait.services.tracking.dashboard import HOST, landing_page, serving
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -26,9 +25,7 @@ def main(arguments: Sequence[str]) -> int:
         signal.signal(number, signal.default_int_handler)
     print("Starting MLflow ...", flush=True)
     with suppress(KeyboardInterrupt), serving(uri, args.port) as server:
-        experiment = open_client(uri).get_experiment_by_name(Tracking().experiment)
-        page = f"/#/experiments/{experiment.experiment_id}/runs" if experiment else ""
-        address = f"http://{HOST}:{args.port}{page}"
+        address = f"http://{HOST}:{args.port}{landing_page(uri)}"
         print(f"MLflow is at {address} (Ctrl-C stops it)", flush=True)
         if sys.stdout.isatty() and not args.no_browser:
             webbrowser.open(address)

@@ -96,6 +96,12 @@ class Courier(MlflowClient):
     ) -> None:
         self._post(run=run_id, status=status, time=end_time or _milliseconds())
 
+    def unless_down(self, call: Callable[[MlflowClient], object], otherwise: str) -> None:
+        """For what cannot be a letter, such as a model's weights. An outage is told, not raised."""
+        self.deliver()
+        if self._down_since or not self._attempt(lambda: call(self)):
+            tell(otherwise)
+
     def deliver(self, *, at_once: bool = False) -> None:
         """Send the letters that wait, unless the store has only just failed to answer."""
         resting = self._down_since and time.monotonic() - self._down_since < RETRY_SECONDS

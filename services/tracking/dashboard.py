@@ -47,6 +47,16 @@ def serving(uri: str, port: int) -> Iterator[subprocess.Popen[bytes]]:
             server.wait()
 
 
+def landing_page(uri: str) -> str:
+    """The table of runs of the experiment that had the latest run."""
+    client = open_client(uri)
+    runs = client.search_runs([e.experiment_id for e in client.search_experiments()], max_results=1)
+    # Without this, the dashboard opens in its layout for tracing LLM applications.
+    layout = "workflowType=machine_learning"
+    page = f"/{runs[0].info.experiment_id}/runs" if runs else ""
+    return f"/#/experiments{page}?{layout}"
+
+
 def _listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex((HOST, port)) == 0

@@ -5,9 +5,14 @@ from __future__ import annotations
 import json
 from typing import TYPE_CHECKING
 
+from plait.pipelines.reports.leaderboard import leaderboard_page
+from plait.pipelines.reports.product import Product
+from plait.pipelines.reports.summary import describe_sweep, sweep_name
 from plait.pipelines.sweep import Sweep
 from plait.services.tracking import provenance
 from plait.services.tracking.client import experiment_id, fitted, valid_key
+from plait.services.tracking.models import MISSED, register
+from plait.services.tracking.tracker import DESCRIPTION_TAG
 from plait.services.tracking.writer import Writer
 
 if TYPE_CHECKING:
@@ -17,10 +22,13 @@ if TYPE_CHECKING:
 class ParentRun:
     def __init__(self, writer: Writer, sweep: Sweep) -> None:
         self._writer, self._sweep = writer, sweep
+        self._name = sweep_name(sweep)
         self.id = writer.submit(self._open)
 
     def close(self) -> None:
         self._writer.submit(self._summarise)
+        if self._sweep.plan.manifest.tracking.register_as and self._sweep.status != "killed":
+            self._writer.submit(lambda courier: courier.unless_down(self._register, MISSED))
         status = self._sweep.status.upper()
         self._writer.submit(lambda client: client.set_terminated(self.id.result(), status))
 
@@ -28,14 +36,24 @@ class ParentRun:
         sweep, plan = self._sweep, self._sweep.plan
         experiment = experiment_id(client, plan.manifest.tracking.experiment)
         tags = {k: fitted(v) for k, v in provenance.tags(plan, sweep.overrides).items()}
-        name = f"{plan.name} {'search' if plan.manifest.search else 'sweep'}"
-        sweep.run_id = client.create_run(experiment, tags=tags, run_name=name).info.run_id
+        sweep.run_id = client.create_run(experiment, tags=tags, run_name=self._name).info.run_id
         return sweep.run_id
 
     def _summarise(self, client: MlflowClient) -> None:
         sweep, run = self._sweep, self.id.result()
         client.log_text(run, json.dumps(sweep.to_json(), indent=2), "result.json")
+        client.log_text(run, leaderboard_page(sweep, self._name), "leaderboard.html")
+        client.set_tag(run, DESCRIPTION_TAG, fitted(describe_sweep(sweep)))
         ranking = sweep.ranking()
         if ranking and ranking[0].mean is not None:
             client.log_metric(run, valid_key(f"best/{sweep.objective.metric}"), ranking[0].mean)
             client.set_tag(run, "plait.best", fitted(ranking[0].settings))
+
+    def _register(self, client: MlflowClient) -> None:
+        """The best setting's first seed. The luckiest one's score would flatter it."""
+        name, ranking = self._sweep.plan.manifest.tracking.register_as, self._sweep.ranking()
+        if name and ranking and ranking[0].finished:
+            trials = self._sweep.groups()[ranking[0].settings]
+            trial = next(trial for trial in trials if trial.result.status == "finished")
+            if (product := Product.of(trial)) and trial.result.run_id:
+                register(client, trial.result.run_id, product, name)

@@ -1,20 +1,77 @@
-"""What a run says about how it came to be: its settings, code and versions."""
+"""What a run says about how it came to be: its settings, code, versions and data."""
 
 from __future__ import annotations
 
 import json
+import os
 import platform
+import re
 import shlex
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from plait.pipelines.keys import plait_digest, version_of
+from plait.credentials import scrub
+from plait.ops.schema import Config
+from plait.pipelines.artifacts import digest_file
+from plait.pipelines.keys import FRAMEWORKS, libraries_of, plait_digest, version_of
 from plait.pipelines.plan import Plan
+from plait.pipelines.reports.summary import PLUMBING
+from plait.pipelines.store import Record
+from plait.pipelines.user_code import module_files
 
-_DISTRIBUTIONS = ("plait", "torch", "jax", "mlx", "numpy", "ray", "mlflow", "tokenizers")
+MANIFEST_FILE, PROVENANCE_FILE = "manifest.yaml", "provenance.json"
 # A model's structure has hundreds of leaves, and is in the logged manifest.
-_STRUCTURE = ("graph", "definitions", "inputs", "outputs", "tie")
+STRUCTURE = ("graph", "definitions", "inputs", "outputs", "tie")
+_SELDOM_COMPARED = re.compile(
+    r"checkpoint\.resume|data\.decimal|\w+\.revision|bench\.(split|checkpoint|workers)"
+    r"|train\.(strategy|activation_checkpointing)|model\.\w+\.config\."
+)
+
+
+class Provenance(Config):
+    """All that can make two runs of one manifest differ."""
+
+    code: dict[str, str]
+    """Digests of Plait's source and of the user's modules, and the git commit."""
+    versions: dict[str, str]
+    contents: dict[str, str]
+    """For each setting that names a file or a hub repository, a digest of what was there."""
+    hidden: tuple[str, ...] = ()
+    """The keys whose credentials the logged manifest leaves out."""
+
+    @staticmethod
+    def of(plan: Plan, contents: dict[str, str]) -> Provenance:
+        files = {file for name in plan.manifest.imports for file in module_files(name)}
+        code = {os.path.relpath(file): digest_file(file)[:16] for file in sorted(files)}
+        code |= {"Plait's source": plait_digest()[:16], "git commit": _git("rev-parse", "HEAD")}
+        written, shown = (dict(leaves(v)) for v in (plan.source.linked, scrub(plan.source.linked)))
+        hidden = tuple(key for key in written if written[key] != shown[key])
+        return Provenance(code=code, versions=versions(plan), contents=contents, hidden=hidden)
+
+    def changes_to(self, later: Provenance) -> list[str]:
+        found = []
+        for title, before, after in (
+            ("code", self.code, later.code),
+            ("version", self.versions, later.versions),
+            ("data", self.contents, later.contents),
+        ):
+            for name in (name for name in before if after.get(name, before[name]) != before[name]):
+                old, new = (value[:12] or "none" for value in (before[name], after[name]))
+                found.append(f"{title}: {name} was {old}, and is {new}")
+        return found
+
+
+def contents_read(plan: Plan, records: Mapping[str, Record]) -> dict[str, str]:
+    return _contents(plan, {name: record.parts["config"] for name, record in records.items()})
+
+
+def contents_now(plan: Plan) -> dict[str, str]:
+    identities = {
+        name: planned.step.identity({key: plan.types[s] for key, s in planned.inputs.items()})
+        for name, planned in plan.steps.items()
+    }
+    return _contents(plan, identities)
 
 
 def params(plan: Plan) -> dict[str, str]:
@@ -30,32 +87,62 @@ def params(plan: Plan) -> dict[str, str]:
         for name, spec in source.values["steps"].items()
         if spec
     }
-    return dict(_leaves(settings, ""))
+    typed = tuple(override.lstrip("+").partition("=")[0] for override in source.overrides)
+    return {
+        key: value
+        for key, value in leaves(scrub(settings), without=STRUCTURE)
+        if any(f"{key}.".startswith(f"{given}.") for given in typed)
+        or not (PLUMBING.match(key) or _SELDOM_COMPARED.match(key) or _is_formula(key, value))
+    }
 
 
 def tags(plan: Plan, overrides: Sequence[str]) -> dict[str, str]:
-    versions = {f"version.{name}": version_of(name) for name in _DISTRIBUTIONS}
-    found = {
-        **versions,
-        "version.python": platform.python_version(),
-        "plait.code": plait_digest()[:16],
+    found = versions(plan)
+    shown = {
+        **{f"version.{n}": found[n] for n in ("plait", *FRAMEWORKS.values()) if n in found},
         "plait.overrides": shlex.join(overrides),
+        "plait.relaunch_of": plan.manifest.tracking.relaunch_of,
         "mlflow.source.name": "plait run",
         "mlflow.source.type": "LOCAL",
     }
     if commit := _git("rev-parse", "HEAD"):
-        found["mlflow.source.git.commit"] = commit
-        found["mlflow.source.git.dirty"] = str(bool(_git("status", "--porcelain", "-uno"))).lower()
-    return {name: value for name, value in found.items() if value}
+        shown["mlflow.source.git.commit"] = commit
+        shown["mlflow.source.git.dirty"] = str(bool(_git("status", "--porcelain", "-uno"))).lower()
+    return {name: value for name, value in shown.items() if value}
 
 
-def _leaves(data: Any, path: str) -> Iterator[tuple[str, str]]:
+def versions(plan: Plan) -> dict[str, str]:
+    """Of what the plan's steps use, as far as it is installed."""
+    names = ["plait", "ray", "mlflow", *(n for p in plan.steps.values() for n in libraries_of(p))]
+    found = {"python": platform.python_version(), **{name: version_of(name) for name in names}}
+    return {name: version for name, version in found.items() if version}
+
+
+def leaves(data: Any, path: str = "", without: Sequence[str] = ()) -> Iterator[tuple[str, str]]:
+    """Dotted keys and their values as text. `without` names parts of a graph to pass over."""
     if isinstance(data, Mapping):
         for key, value in data.items():
-            if not (key in _STRUCTURE and "graph" in data):
-                yield from _leaves(value, f"{path}.{key}" if path else str(key))
+            if not (key in without and "graph" in data):
+                yield from leaves(value, f"{path}.{key}" if path else str(key), without)
     elif data is not None and data != []:
         yield path, data if isinstance(data, str) else json.dumps(data, default=str)
+
+
+def _is_formula(key: str, value: str) -> bool:
+    """Such as `4 * $width`, which follows from other settings."""
+    return key.startswith("model.") and "$" in value
+
+
+def _contents(plan: Plan, identities: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    """A step's identity has a digest in the place of each setting that names something outside."""
+    found = {}
+    for name, identity in identities.items():
+        section = plan.source.bases.get(name, f"steps.{name}")
+        for key, given in scrub(plan.steps[name].step.model_dump(mode="json")).items():
+            digest = scrub(identity.get(key), key)
+            if isinstance(given, str) and isinstance(digest, str) and digest != given:
+                found[f"{section}.{key}"] = digest
+    return found
 
 
 def _git(*arguments: str) -> str:

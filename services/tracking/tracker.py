@@ -11,18 +11,34 @@ from typing import TYPE_CHECKING
 
 from omegaconf import OmegaConf
 
+from plait.credentials import scrub
 from plait.pipelines.artifacts import ATTACHMENTS
 from plait.pipelines.context import Event, Facts, Metrics
+from plait.pipelines.reports.pipeline import pipeline_page
+from plait.pipelines.reports.product import Product
+from plait.pipelines.reports.summary import describe, run_name
 from plait.pipelines.store.remote import fetch
 from plait.pipelines.trial import Observer, Trial
 from plait.services.tracking import provenance
 from plait.services.tracking.client import experiment_id, fitted, valid_key
+from plait.services.tracking.datasets import dataset_inputs
+from plait.services.tracking.models import MISSED, log_model, register
+from plait.services.tracking.provenance import MANIFEST_FILE, PROVENANCE_FILE, Provenance
 from plait.services.tracking.writer import Writer
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 _PARAMS_A_BATCH, _METRICS_A_BATCH = 100, 900
+DESCRIPTION_TAG = "mlflow.note.content"
+
+
+def log_params(client: MlflowClient, run: str, values: Mapping[str, str]) -> None:
+    from mlflow.entities import Param
+
+    params = [Param(valid_key(key), fitted(value)) for key, value in values.items()]
+    for start in range(0, len(params), _PARAMS_A_BATCH):
+        client.log_batch(run, params=params[start : start + _PARAMS_A_BATCH])
 
 
 class Tracker(Observer):
@@ -45,9 +61,12 @@ class Tracker(Observer):
 
     def on_state(self, trial: Trial, name: str) -> None:
         step, record = trial.result.steps[name], trial.records.get(name)
-        tags = {"state": step.state, "error": step.error, "path": step.path}
+        tags = {"error": step.error}
+        if step.state == "running" and trial.plan.steps[name].step.uses_backend:
+            self._describe(trial)
         if record:
-            tags |= {**record.facts, "made_by": record.run_id if step.state == "cached" else None}
+            replayed = step.state == "cached" and record.series
+            tags |= {**record.facts, "made_by": record.run_id if replayed else None}
             if record.attachments and step.path:
                 at = f"{step.path}/{ATTACHMENTS}"
                 self._write(lambda client, run: client.log_artifacts(run, str(fetch(at)), name))
@@ -58,31 +77,56 @@ class Tracker(Observer):
                 self._log_result(key, value)
 
     def on_end(self, trial: Trial) -> None:
-        def finish(client: MlflowClient, run: str) -> None:
-            client.log_text(run, json.dumps(trial.result.to_json(), indent=2), "result.json")
-
-        self._write(finish)
+        self._describe(trial)
+        self._write(lambda client, run: self._log_outcome(client, run, trial))
         status = trial.result.status
+        # A killed run has only seconds left, and a trial that a search stopped has no model.
+        if status in ("finished", "failed") and (product := Product.of(trial)):
+            self._write(lambda client, run: client.log_text(run, product.page(), "model.html"))
+            self._log_model(product)
         self._write(lambda client, run: client.set_tag(run, "plait.status", status))
         mlflow_status = "KILLED" if status == "stopped" else status.upper()
         self._write(lambda client, run: client.set_terminated(run, mlflow_status))
 
     def _open(self, client: MlflowClient, trial: Trial) -> str:
-        from mlflow.entities import Param
-
         plan = trial.plan
         experiment = experiment_id(client, plan.manifest.tracking.experiment)
         tags = {k: fitted(v) for k, v in provenance.tags(plan, plan.source.overrides).items()}
         if self._parent:
             tags["mlflow.parentRunId"] = self._parent.result()
-        name = " ".join((plan.name, *trial.varied))
-        run = client.create_run(experiment, tags=tags, run_name=name).info.run_id
+        self._name = run_name(plan, trial.varied or plan.source.overrides)
+        run = client.create_run(experiment, tags=tags, run_name=self._name).info.run_id
         trial.result.run_id = run
-        params = [Param(valid_key(k), fitted(v)) for k, v in provenance.params(plan).items()]
-        for start in range(0, len(params), _PARAMS_A_BATCH):
-            client.log_batch(run, params=params[start : start + _PARAMS_A_BATCH])
-        client.log_text(run, OmegaConf.to_yaml(plan.source.values), "manifest.yaml")
+        log_params(client, run, provenance.params(plan))
+        client.log_text(run, OmegaConf.to_yaml(scrub(plan.source.linked)), MANIFEST_FILE)
+        self._provenance = Provenance.of(plan, {})
+        client.log_text(run, self._provenance.model_dump_json(indent=2), PROVENANCE_FILE)
         return run
+
+    def _log_outcome(self, client: MlflowClient, run: str, trial: Trial) -> None:
+        client.log_text(run, json.dumps(trial.result.to_json(), indent=2), "result.json")
+        contents = provenance.contents_read(trial.plan, trial.records)
+        whole = self._provenance.model_copy(update={"contents": contents})
+        client.log_text(run, whole.model_dump_json(indent=2), PROVENANCE_FILE)
+        client.log_text(run, pipeline_page(trial, self._name), "pipeline.html")
+        if datasets := dataset_inputs(trial):
+            client.log_inputs(run, datasets)
+
+    def _log_model(self, product: Product) -> None:
+        trial, settings = product.trial, product.trial.plan.manifest.tracking
+
+        def upload(client: MlflowClient) -> None:
+            log_model(client, self._run.result(), product)
+            # Of a sweep's trials, the parent registers the best.
+            if settings.register_as and trial.result.status == "finished" and not self._parent:
+                register(client, self._run.result(), product, settings.register_as)
+
+        if settings.log_model and (product.training or settings.register_as) and product.data:
+            self._writer.submit(lambda courier: courier.unless_down(upload, MISSED))
+
+    def _describe(self, trial: Trial) -> None:
+        self._tags.append((DESCRIPTION_TAG, fitted(describe(trial))))
+        self._write(self._flush)
 
     def _log_result(self, key: str, value: float) -> None:
         """MLflow shows the point at the highest step, so a result must be its series' last."""

@@ -14,8 +14,6 @@ from plait.pipelines.store import Store
 from plait.services.tracking.client import open_client
 
 if TYPE_CHECKING:
-    from mlflow import MlflowClient
-
     from plait.services.tracking.courier import Courier
 
 R = TypeVar("R")
@@ -28,13 +26,13 @@ class Writer:
         self.uri, self._store = uri, store
         self.failure: PlaitError | None = None
         """The first call that failed."""
-        self._calls: queue.Queue[tuple[Callable[[MlflowClient], Any], Future[Any]] | None]
+        self._calls: queue.Queue[tuple[Callable[[Courier], Any], Future[Any]] | None]
         self._calls = queue.Queue()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="mlflow", daemon=True)
         self._thread.start()
 
-    def submit(self, call: Callable[[MlflowClient], R]) -> Future[R]:
+    def submit(self, call: Callable[[Courier], R]) -> Future[R]:
         future: Future[R] = Future()
         self._calls.put((call, future))
         return future

@@ -1,0 +1,145 @@
+"""Which of a run's models is its result, and how that model is to be used."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from plait.errors import InputError
+from plait.pipelines.artifacts import ArtifactType, digest_json
+from plait.pipelines.costing.page import model_page
+from plait.pipelines.data.encode import Encode
+from plait.pipelines.data.examples import Framing
+from plait.pipelines.data.types import TOKENIZER_FILES, Dataset
+from plait.pipelines.files import write_text
+from plait.pipelines.home import home
+from plait.pipelines.models.folder import MODEL_FILE, WEIGHTS_FILE
+from plait.pipelines.models.model import Model
+from plait.pipelines.models.prediction import Kind, Usage
+from plait.pipelines.plan import Plan, PlannedStep
+from plait.pipelines.store.remote import fetch
+from plait.pipelines.training.bench import Evaluate
+from plait.pipelines.training.checkpoints import BEST
+from plait.pipelines.training.settings import Training
+from plait.pipelines.trial import Trial
+
+
+def product_step(plan: Plan) -> str | None:
+    """The last model that comes of the step `train`, or failing that the last model of all."""
+    models = [name for name in plan.steps if isinstance(plan.types[name], Model)]
+    trained = [name for name in models if "train" in _ancestry(plan, name)]
+    return (trained or models)[-1] if models else None
+
+
+def check_registration(plan: Plan) -> None:
+    """Refuse `tracking.register_as` now, rather than find nothing to register at the end."""
+    if not plan.manifest.tracking.register_as:
+        return
+    if not (step := product_step(plan)) or not _data_step(plan, step):
+        raise InputError("the pipeline trains or scores no model", place="tracking.register_as")
+
+
+@dataclass(frozen=True)
+class Product:
+    trial: Trial
+    step: str
+    model: Model
+
+    @staticmethod
+    def of(trial: Trial) -> Product | None:
+        """None until the step that makes it is done."""
+        step = product_step(trial.plan)
+        model = trial.records[step].type if step in trial.records else None
+        return Product(trial, step, model) if step and isinstance(model, Model) else None
+
+    @property
+    def training(self) -> PlannedStep | None:
+        """The latest training that went into it."""
+        return _training(self.trial.plan, self.step)
+
+    @property
+    def data(self) -> Dataset | None:
+        found = self._types.get(_data_step(self.trial.plan, self.step) or "")
+        return found if isinstance(found, Dataset) else None
+
+    @property
+    def files(self) -> dict[str, str]:
+        """Where each file of a model's folder is in the artifact: at the checkpoint scored."""
+        stored = self.trial.records[self.step].files
+        benchmarks = _benchmarks(self.trial.plan, self.step)
+        scored = {p.step.checkpoint for p in benchmarks if isinstance(p.step, Evaluate)}
+        folder = f"{BEST}/" if scored == {"best"} else ""
+        names = (MODEL_FILE, WEIGHTS_FILE, *TOKENIZER_FILES)
+        return {name: folder + name for name in names if folder + name in stored}
+
+    @property
+    def digest(self) -> str:
+        stored = self.trial.records[self.step].files
+        return digest_json({name: stored[path][1] for name, path in self.files.items()})[:32]
+
+    def fetch(self, name: str) -> Path:
+        """One of `files`, on this machine."""
+        return fetch(f"{self.trial.result.steps[self.step].path}/{self.files[name]}")
+
+    def usage(self) -> Usage:
+        plan, data = self.trial.plan, self.data
+        imports, feeder = plan.manifest.imports, plan.steps.get(_data_step(plan, self.step) or "")
+        if not (data and feeder and isinstance(feeder.step, Encode)):
+            return Usage(kind=self._kind(), imports=imports)
+        framing = Framing(**feeder.step.model_dump(include=set(Framing.model_fields)))
+        source = self._types.get(feeder.inputs.get("data", ""))
+        if isinstance(source, Dataset) and "messages" in source.columns:
+            framing = framing.model_copy(update={"chat": True})
+        pad_id = data.padding.get("tokens", 0)
+        return Usage(
+            kind=self._kind(), framing=framing, pad_to=data.pad_to, pad_id=pad_id, imports=imports
+        )
+
+    def page(self) -> str:
+        """Costing takes a moment that a cached rerun should not, so the page is kept."""
+        plan, planned = self.trial.plan, self.training
+        settings = planned.step if planned and planned.name == self.step else None
+        training = settings if isinstance(settings, Training) else None
+        backend = planned.setting.backend if planned else plan.manifest.backend
+        key = [self.trial.records[self.step].key, plan.name, repr(training), backend.label]
+        if not (path := home() / "pages" / f"{digest_json(key)[:32]}.html").exists():
+            write_text(path, model_page(self.model, plan.name, training, backend, self.data))
+        return path.read_text("utf-8")
+
+    def _kind(self) -> Kind:
+        spec = self.model.spec
+        columns = {given.column or name for name, given in spec.inputs.items()}
+        text = self.model.tokenizer and columns <= {"tokens", "mask", "targets", "label"}
+        if self.model.labels and "logits" in spec.outputs:
+            return "text_classifier" if text else "array_classifier"
+        predicts = any(node.op == "objective.language_model" for node in spec.graph.values())
+        return "continuation" if text and (predicts or "logits" in spec.outputs) else "arrays"
+
+    @property
+    def _types(self) -> Mapping[str, ArtifactType]:
+        return {**self.trial.plan.types, **{n: r.type for n, r in self.trial.records.items()}}
+
+
+def _ancestry(plan: Plan, step: str) -> list[str]:
+    """The step and all that lead to it, latest first."""
+    found = {step}
+    for name in reversed(list(plan.steps)):
+        found.update(plan.steps[name].inputs.values() if name in found else ())
+    return [name for name in reversed(list(plan.steps)) if name in found]
+
+
+def _training(plan: Plan, step: str) -> PlannedStep | None:
+    steps = (plan.steps[name] for name in _ancestry(plan, step))
+    return next((planned for planned in steps if isinstance(planned.step, Training)), None)
+
+
+def _benchmarks(plan: Plan, step: str) -> list[PlannedStep]:
+    later = (plan.steps[name] for name in plan.dependents[step])
+    return [planned for planned in later if isinstance(planned.step, Evaluate)]
+
+
+def _data_step(plan: Plan, step: str) -> str | None:
+    """The one that the model was trained on, or else scored on."""
+    users = filter(None, (_training(plan, step), *_benchmarks(plan, step)))
+    return next((planned.inputs.get("data") for planned in users), None)

@@ -1,0 +1,107 @@
+"""A run in a few words: a name that says what sets it apart, and a description of its result."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from plait.credentials import scrub
+from plait.pipelines.plan import Plan
+from plait.pipelines.reports.evidence import is_bound
+from plait.pipelines.reports.pages import figure, with_interval
+from plait.pipelines.sweep import Sweep
+from plait.pipelines.trial import Trial
+
+_NAME_LENGTH, _VALUE_LENGTH, _ROWS = 56, 24, 12
+PLUMBING = re.compile(
+    r"(tracking|cluster|hydra|store|objective|search)\b|(name|experiment|cache|imports)$"
+    r"|checkpoint\.(every|keep)|train\.(log_every|eval_every|check_memory)"
+)
+"""Keys that change how a run is carried out or filed, and not what it finds."""
+_VAGUE = ("op", "name", "kind", "seed", "config", "base", "in", "context", "precision", "workers")
+_HEADLINES = ("accuracy", "f1", "perplexity", "bits_per_byte", "loss")
+
+
+def run_name(plan: Plan, overrides: Sequence[str]) -> str:
+    """As in `char_lm lr=0.003 seed=2`. Where not all fit, those that were typed last do."""
+    given = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
+    telling = {key: value for key, value in given.items() if not PLUMBING.match(key)}
+    words: list[str] = []
+    for key, short in reversed(_shortened(telling).items()):
+        value = scrub(telling[key], key.rpartition(".")[2])
+        value = value if len(value) <= _VALUE_LENGTH else f"…{value[1 - _VALUE_LENGTH :]}"
+        word = f"{short}={value}" if value else short
+        if words and len(" ".join([word, *words])) > _NAME_LENGTH:
+            words.append("…")
+            break
+        words.append(word)
+    origin = plan.manifest.tracking.relaunch_of
+    return " ".join([plan.name, *([f"from={origin[:8]}"] if origin else []), *reversed(words)])
+
+
+def sweep_name(sweep: Sweep) -> str:
+    """As in `char_lm sweep over lr, seed`."""
+    search = sweep.plan.manifest.search
+    varied = (o.lstrip("+").partition("=")[0] for trial in sweep.trials for o in trial.varied)
+    keys = dict.fromkeys(search.space if search else varied)
+    over = f" over {', '.join(_shortened(keys).values())}" if keys else ""
+    return f"{sweep.plan.name} {'search' if search else 'sweep'}{over}"[:200]
+
+
+def describe(trial: Trial) -> str:
+    """In Markdown. Its first line is what the table of runs shows."""
+    result, paragraphs = trial.result, []
+    splits = [key.removesuffix("/count") for key in result.metrics if key.endswith("/count")]
+    for split in sorted(splits, key=lambda name: name.count("/")):
+        scores = [
+            f"{name.replace('_', ' ')} {with_interval(f'{split}/{name}', result.metrics)}"
+            for name in _HEADLINES
+            if f"{split}/{name}" in result.metrics
+        ]
+        paragraphs.append(f"**{literal(split)}**: {', '.join(scores)}")
+    if any(map(is_bound, result.metrics)):
+        paragraphs[-1] += ". Ranges are 95% bootstrap intervals."
+    if not splits and not trial.running:
+        listed = list(result.metrics.items())[:_ROWS]
+        paragraphs.append(", ".join(f"{literal(key)} {figure(value)}" for key, value in listed))
+
+    by_state: dict[str, list[str]] = {}
+    for name, step in result.steps.items():
+        seconds = f" ({step.seconds:.1f} s)" if step.state == "ran" else ""
+        by_state.setdefault(step.state, []).append(literal(name) + seconds)
+    paragraphs.append(" ".join(f"**{s}**: {', '.join(names)}." for s, names in by_state.items()))
+    errors = [literal(str(error).splitlines()[0][:300]) for error in dict.fromkeys(trial.errors)]
+    if result.status in ("failed", "killed", "stopped"):
+        paragraphs.insert(0, f"**{result.status.capitalize()}.** {'; '.join(errors[:3])}".strip())
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def describe_sweep(sweep: Sweep) -> str:
+    ranking, metric = sweep.ranking(), literal(sweep.objective.metric)
+    statuses = Counter(trial.result.status for trial in sweep.trials)
+    trials = ", ".join(f"{count} {status}" for status, count in statuses.items())
+    if not ranking or ranking[0].mean is None:
+        return f"No trial gave {metric}. Trials: {trials or 'none'}."
+    best = ranking[0]
+    spread = f" ± {best.deviation:.2g} over {best.finished} seeds" if best.deviation else ""
+    return (
+        f"**Best**: {literal(best.settings or 'all')}, with {metric} {figure(best.mean)}{spread}."
+        f"\n\nTrials: {trials}. The ranking and the curves are in the artifact leaderboard.html."
+    )
+
+
+def literal(text: str) -> str:
+    """Markdown for exactly this text: no markup, link or emoji comes of it."""
+    special = r"[^\w ,.=+/'\"()%-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\."
+    return re.sub(special, lambda found: f"&#{ord(found[0])};", text)
+
+
+def _shortened(keys: Collection[str]) -> dict[str, str]:
+    """Each key's last part, where that is enough to know it by."""
+    endings = {key: key.rpartition(".")[2] for key in keys}
+    uses = Counter(endings.values())
+    return {
+        key: key if uses[ending] > 1 or ending in _VAGUE or key.startswith("~") else ending
+        for key, ending in endings.items()
+    }

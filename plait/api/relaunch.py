@@ -1,0 +1,64 @@
+"""Makes a logged run's manifest the root config, so that overrides apply to it as to any other."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
+
+from plait.api.composition import ROOT_CONFIG, App
+from plait.errors import InputError
+from plait.pipelines.manifest import Tracking
+from plait.pipelines.plan import Plan
+from plait.services.tracking.client import tracking_uri
+from plait.services.tracking.history import LoggedRun
+from plait.services.tracking.provenance import Provenance, contents_now
+
+_WHOLE_MANIFESTS = ("experiment", "pipeline")
+
+
+def adopt(app: App, run_id: str, overrides: Sequence[str]) -> LoggedRun:
+    """From now on `app` composes from that run's manifest. It reads no packaged default."""
+    given = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
+    uri = given.get("tracking.uri", "null").strip("'\"")
+    origin = LoggedRun.open(run_id, tracking_uri(Tracking(uri=None if uri == "null" else uri)))
+    groups = [key for key in given if key in app.hydra.config_loader.list_groups("")]
+    for group in set(groups).intersection(_WHOLE_MANIFESTS):
+        raise InputError("would replace the run's manifest", place=group, hint="leave out --from")
+    _require_credentials(origin.provenance.hidden, [*given, "tracking"])
+
+    # Choosing from a group, as in backend=xla, replaces that whole section.
+    manifest = {key: value for key, value in origin.manifest.items() if key not in groups}
+    # The new run is logged where the old one was found, and is registered only if that is asked.
+    own = {"uri": None, "register_as": None, "relaunch_of": run_id}
+    manifest["tracking"] = {**manifest.get("tracking", {}), **own}
+    quiet = [{f"override hydra/{name}_logging": "none"} for name in ("job", "hydra")]
+    manifest["defaults"] = ["_self_", *({group: None} for group in groups), *quiet]
+    manifest["hydra"] = _packaged_root()["hydra"]
+    app.config_name = f"run-{run_id}"
+    ConfigStore.instance().store(app.config_name, manifest)
+    return origin
+
+
+def changes_since(origin: LoggedRun, plans: Sequence[Plan]) -> list[str]:
+    """What the manifest does not pin: code, versions, and the contents of what it names."""
+    changes = (origin.provenance.changes_to(Provenance.of(p, contents_now(p))) for p in plans)
+    return list(dict.fromkeys(change for found in changes for change in found))
+
+
+def _require_credentials(hidden: Sequence[str], given: Sequence[str]) -> None:
+    missing = [key for key in hidden if not any(f"{key}.".startswith(f"{g}.") for g in given)]
+    if missing:
+        raise InputError(
+            "held a credential, which was not logged",
+            place=", ".join(missing),
+            hint=f"give it again, as in '{missing[0]}=${{oc.env:NAME}}'",
+        )
+
+
+def _packaged_root() -> Any:
+    text = resources.files("plait.conf").joinpath(f"{ROOT_CONFIG}.yaml").read_text("utf-8")
+    return OmegaConf.to_container(OmegaConf.create(text))

@@ -1,0 +1,82 @@
+"""`plait compare A B`: how two runs differ, and whether their scores differ by more than noise."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator, Sequence
+
+from plait.cli.display import number, print_table
+from plait.pipelines.reports.bootstrap import Gap
+from plait.pipelines.reports.evidence import Evidence, is_bound
+from plait.services.tracking.client import tracking_uri
+from plait.services.tracking.history import LoggedRun
+from plait.services.tracking.provenance import leaves
+
+_MOST_SETTINGS, _WIDEST = 40, 48
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("plait compare", description=__doc__)
+    parser.add_argument("runs", nargs=2, metavar="RUN_ID")
+    first, second = (LoggedRun.open(r, tracking_uri()) for r in parser.parse_args(arguments).runs)
+    infos = zip("AB", (first.run.info, second.run.info), strict=True)
+    print_table([(letter, i.run_id, i.status.lower(), i.run_name) for letter, i in infos])
+
+    _section(("setting", "A", "B"), list(_settings(first, second)), "The settings are the same.")
+    if changes := first.provenance.changes_to(second.provenance):
+        print()
+        print_table([("from A to B",), *((change,) for change in changes)])
+    _section(("metric", "A", "B", "B - A"), list(_metrics(first, second)), "No metric differs.")
+    ours, theirs = first.evidence(), second.evidence()
+    for step in (step for step in ours if step in theirs):
+        a, b = ours[step], theirs[step]
+        same_data = first.datasets(a.split) == second.datasets(b.split) != set()
+        _test(step, a, b, same_data)
+    return 0
+
+
+def _settings(first: LoggedRun, second: LoggedRun) -> Iterator[tuple[str, ...]]:
+    a, b = (dict(leaves(run.manifest)) for run in (first, second))
+    keys = [key for key in a | b if a.get(key) != b.get(key) and not key.startswith("tracking.")]
+    keys.sort(key=lambda key: key.count(".") > 2)  # The leaves of graphs go last.
+    for key in keys[:_MOST_SETTINGS]:
+        values = (settings.get(key, "-") for settings in (a, b))
+        yield key, *(v if len(v) <= _WIDEST else f"...{v[3 - _WIDEST :]}" for v in values)
+    if len(keys) > _MOST_SETTINGS:
+        yield f"and {len(keys) - _MOST_SETTINGS} more", "", ""
+
+
+def _metrics(first: LoggedRun, second: LoggedRun) -> Iterator[tuple[str, ...]]:
+    for name in first.metrics | second.metrics:
+        a, b = first.metrics.get(name), second.metrics.get(name)
+        if a != b and not is_bound(name):
+            gap = None if a is None or b is None else b - a
+            yield name, *("-" if value is None else number(value) for value in (a, b, gap))
+
+
+def _test(step: str, a: Evidence, b: Evidence, same_data: bool) -> None:
+    if a.examples == b.examples:
+        print(f"\n{step}: both scored the same examples, so the test is paired.")
+    elif same_data:
+        print(f"\n{step}: both scored the same data, cut up differently, so the test is unpaired.")
+    else:
+        print(f"\n{step}: they scored different data, so their scores do not compare.")
+        return
+    if a.tokenizer != b.tokenizer:
+        print("Their tokenizers differ, so only bits per byte compares.")
+    if rows := [(f"{a.split}/{name}", *_verdict(gap)) for name, gap in a.gaps_to(b).items()]:
+        print_table([("metric", "B - A", "95% interval", "p", ""), *rows])
+        print("This is the noise of the benchmark's examples. For that of training, sweep `seed`.")
+    else:
+        print("There is no metric with two or more examples to test.")
+
+
+def _verdict(gap: Gap) -> tuple[str, ...]:
+    verdict = "exceeds the noise" if gap.exceeds_noise else "within the noise"
+    p = "<0.001" if gap.p < 0.001 else f"{gap.p:.3f}"
+    return f"{gap.size:+.4g}", f"{gap.interval.low:+.3g} to {gap.interval.high:+.3g}", p, verdict
+
+
+def _section(heading: tuple[str, ...], rows: list[tuple[str, ...]], otherwise: str) -> None:
+    print()
+    print_table([heading, *rows] if rows else [(otherwise,)])
