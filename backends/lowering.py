@@ -19,7 +19,7 @@ class Lowering:
     op: str
     runs: Runs
     why: str
-    count: int  # type: ignore[assignment]
+    count: int
     first: str
     """The path of the first node that it is true of."""
 

@@ -22,8 +22,8 @@ p { margin: .3em 0; white-space: pre-wrap } .dim, .op, .shape { color: #5b6675 }
 .cards { display: flex; flex-wrap: wrap; gap: 0 3em }
 table { border-collapse: collapse } td, th { padding: 0 1em 0 0; text-align: left }
 .cards td + td, .n { text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap }
-.tree { min-width: 52em }
-.row { display: grid; grid-template-columns: 1fr 14em 8em 8em 7em; gap: 0 .8em;
+.tree { min-width: 58em }
+.row { display: grid; grid-template-columns: 1fr 18em 8em 9em 7em; gap: 0 .8em;
        border-top: 1px solid #e8ebef; overflow-wrap: anywhere }
 .row:hover { background: #f3f6fa } .heading { font-weight: 600; border: 0 }
 .shape { font: 12px/21px ui-monospace, monospace; white-space: pre-line }

@@ -91,7 +91,7 @@ def cost_model(
     precision = training.precision if training else "fp32"
     graph = model.graph(training=bool(training), precision=precision, sizes=assumed)
     estimated = bool(assumed)
-    lengths, guessed = row_lengths(model, graph, data, training and training.context)
+    lengths, guessed = row_lengths(model, graph, data, training.context if training else None)
     settings: dict[str, Any] = {"backend": backend.label, "precision": precision}
     available = refusal = None
     if training:
@@ -129,7 +129,7 @@ def cost_model(
             **asdict(worker.memory(passing)),
             key_value_cache=key_value_cache(graph, sizes),
             available=available,
-            refusal=refusal and str(refusal),
+            refusal=str(refusal) if refusal else None,
         ),
         placement_sensitive=list(map(str, graph.placement_sensitive)) if training else [],
         lowering=[*explain(traits, graph.body), *rules],

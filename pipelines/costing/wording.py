@@ -76,5 +76,6 @@ def caveats(report: Report) -> list[str]:
             f"The result depends on the micro-batch size and the workers: see {sensitive[0]}{more}."
         )
     if report.memory.refusal:
-        found.append(f"A launch would be refused: {report.memory.refusal}")
+        opening = "At those sizes, a launch" if report.assumed else "A launch"
+        found.append(f"{opening} would be refused: {report.memory.refusal}")
     return found

@@ -44,6 +44,8 @@ def preview_model(app: App, name: str, overrides: Sequence[str]) -> Preview:
     values = app.compose([*chosen, *(o for o in overrides if o not in own)]).values
     manifest = validate(Manifest, values)
     import_modules(manifest.imports)
+    if name in presets and not (values["model"].get("graph") or values["model"].get("source")):
+        raise InputError(f"{name} has no graph", place="--model", hint="set model.source")
     if name in presets and values["model"].get("source"):
         changes = {key: value for key, value in values["model"].items() if value is not None}
         source, revision = changes.pop("source"), changes.pop("revision", "main")

@@ -64,7 +64,7 @@ def native(call: Call, variables: Collection[Value]) -> Statement | None:
     usual = "weight" in weights and len(inputs) == 1 and floats == {"float32"}
     if not (usual and all(weight in variables for weight in weights.values())):
         return None
-    if not (layer := _layer(call, *inputs, weights["weight"], "bias" in weights)):
+    if not (layer := _layer(call, inputs[0], weights["weight"], "bias" in weights)):
         return None
     template, sizes = "{self}({0})", set()
     if call.op == "positional.learned":
@@ -120,7 +120,7 @@ def _attention(call: Call) -> Statement | None:
     q, k, v = (call.tensors[name] for name in "qkv")
     mask, config = call.tensors.get("mask"), call.config
     odd_mask = mask is not None and (mask.ndim < 2 or mask.dtype not in ("bool", q.dtype))
-    broadcasts = q.shape[0] != k.shape[0] or q.shape[1] % k.shape[1] != 0
+    broadcasts = q.shape[0] != k.shape[0] or (q.shape[1] == 1 and k.shape[1] != 1)
     if one_float_type(call) or odd_mask or broadcasts:
         return None
     inputs = (q, k, v) if mask is None else (q, k, v, mask)
