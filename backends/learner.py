@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
     """One update's figures. They stay on the device until `Backend.fetch` reads them."""
 
     loss_sum: Array
-    count: Array  # type: ignore[assignment]
+    count: Array
     gradient_norm: Array
     checks: Checks
 

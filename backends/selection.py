@@ -43,8 +43,8 @@ def require(choice: BackendChoice) -> None:
     if choice.name == "xla":
         _require_module("jax", "JAX is not installed", "pip install 'plait[xla]'")
         if choice.device_kind != "cpu":
-            module, package = _JAX_PLUGINS[choice.device_kind]
-            way_out = f"pip install '{package}', or set backend.device=cpu"
+            module, extra = _JAX_PLUGINS[choice.device_kind]
+            way_out = f"pip install '{extra}', or set backend.device=cpu"
             _require_module(module, f"JAX has no {choice.device_kind} support here", way_out)
     elif choice.name == "metal":
         on_a_mac = (platform.system(), platform.machine()) == ("Darwin", "arm64")

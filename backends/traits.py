@@ -90,7 +90,7 @@ class Traits:
 
     def lower(self, graph: Graph) -> Graph:
         """The nodes that this backend runs for `graph`."""
-        return lower(graph, lambda call: (k := self.kernel_for(call)) and k.node(call))
+        return lower(graph, lambda call: k.node(call) if (k := self.kernel_for(call)) else None)
 
     def refuse_unsupported(self, graph: Graph, *, compiled: bool = False) -> None:
         for node in _with_loop_bodies(self.lower(graph).body):

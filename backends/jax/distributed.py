@@ -110,7 +110,7 @@ def _mesh(kind: str) -> Mesh:
 
 def _along(mesh: Mesh, axis: int | None) -> NamedSharding:
     spec = () if axis is None else (*[None] * axis, _AXIS)
-    return NamedSharding(mesh, PartitionSpec(*spec))  # type: ignore[no-untyped-call]
+    return NamedSharding(mesh, PartitionSpec(*spec))
 
 
 def _join(kind: str, rendezvous: Rendezvous) -> None:

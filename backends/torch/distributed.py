@@ -32,7 +32,7 @@ class TorchTeam(Connected):
             _join_on_gloo(rendezvous)
 
     def sum(self, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        sums = {}
+        sums: dict[str, Tensor] = {}
         for names in _buckets(arrays):
             flat = torch.cat([arrays[name].reshape(-1) for name in names])
             dist.all_reduce(flat)
@@ -109,7 +109,7 @@ class ShardedLearner(TorchLearner):
         if (weight := self._sharded.get(name)) is None or weight.grad is None:
             return super().take_gradient(name)
         gradient, weight.grad = weight.grad.to_local(), None
-        return gradient  # type: ignore[no-any-return]
+        return gradient
 
     @torch.no_grad()
     def apply(self, totals: Totals, lr: float, seed: int) -> Tensor:

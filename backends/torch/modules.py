@@ -25,6 +25,8 @@ class Scope(nn.Module):
     belongs to the scope that holds all its uses. Everything else comes in as an argument.
     """
 
+    arguments: tuple[Value, ...]
+
     def __init__(
         self,
         path: str,

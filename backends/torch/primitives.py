@@ -85,11 +85,11 @@ def _scan(
     xs = [x.unbind() for x in inputs[carried : carried + scanned]]
     steps = []
     for i in range(length):
-        arguments = (frame, *carry, *[x[i] for x in xs], *captured)
+        arguments = (*carry, *[x[i] for x in xs], *captured)
         if recompute and torch.is_grad_enabled():
-            results = checkpoint(body, *arguments, use_reentrant=False)
+            results = checkpoint(body, frame, *arguments, use_reentrant=False)
         else:
-            results = body(*arguments)
+            results = body(frame, *arguments)
         carry = results[:carried]
         steps.append(results[carried:])
     if steps:
