@@ -13,7 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from plait.backends.team import ALONE, Team
-from plait.credentials import learn, scrub
+from plait.credentials import scrub
 from plait.errors import InputError, PlaitError, StepError, located
 from plait.pipelines.artifacts import RECORD_FILE, ArtifactType
 from plait.pipelines.context import Context, Event, Facts, Mapper, Metrics, Note, Progress
@@ -22,7 +22,7 @@ from plait.pipelines.keys import Key
 from plait.pipelines.plan import PlannedStep
 from plait.pipelines.step import Step
 from plait.pipelines.store import Record, Store, inventory
-from plait.pipelines.store.volume import StoreError
+from plait.pipelines.store.volume import ROOM_HINT, StoreError
 
 _NOTES_KEPT = 100
 
@@ -78,7 +78,6 @@ def execute(
 ) -> Record:
     """`convene` is called only if the step has to run. The other members are to `follow`."""
     planned, key = task.planned, task.key.digest
-    learn(planned.step.model_dump(mode="json"))
     emit(Progress(0, 0))
     waiting = Note("waiting for another launch that is running this very step")
     with (
@@ -172,5 +171,4 @@ def _disk_errors(store: Store) -> Iterator[None]:
         else:
             raise
         full = cause.startswith(os.strerror(errno.ENOSPC))
-        hint = "make room, as with `plait cache prune`, and run again" if full else ""
-        raise StepError(cause, hint=hint) from error
+        raise StepError(cause, hint=ROOM_HINT if full else "") from error

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Protocol
 
@@ -14,6 +15,7 @@ from plait.pipelines.execution import Task
 from plait.pipelines.keys import key_of
 from plait.pipelines.plan import Plan
 from plait.pipelines.store import Record, Store
+from plait.pipelines.store.volume import StoreError
 from plait.pipelines.trial import Trial
 
 
@@ -114,7 +116,8 @@ class Scheduler:
         else:
             step.reason = self.store.explain_miss(label, task.key) if task.cache else "cache=false"
             self._submit(trial, name, task)
-        self.store.remember(label, task.key)
+        with suppress(StoreError):  # It only explains a later miss, and the step is on its way.
+            self.store.remember(label, task.key)
 
     def _submit(self, trial: Trial, name: str, task: Task) -> None:
         heavy = task.planned.step.uses_backend

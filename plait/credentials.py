@@ -1,14 +1,14 @@
 """Keeps credentials out of whatever is shown, logged or stored.
 
 A credential is the password or token in a URI, or the value of an environment variable or config
-key whose name says that it is one.
+key whose name says that it is one, or a token that a manifest reads from the environment.
 """
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
@@ -38,9 +38,19 @@ def learn(config: Any) -> None:
     _learnt.update(_credentials_in(config))
 
 
+def learn_variables(names: Iterable[str]) -> None:
+    """Also hide those of these variables whose values look like tokens, whatever their names."""
+    values = ((name, os.environ.get(name, "")) for name in names)
+    _learnt.update(pair for pair in values if _looks_like_token(pair[1]))
+
+
+def known_in(text: str) -> list[dict[str, str]]:
+    """The credentials in `text`, as a config that another process can `learn`."""
+    return [{"secret": secret} for _, secret in _known() if secret in text]
+
+
 def redact(text: str) -> str:
-    known = _learnt | _in_environment(tuple(os.environ.items()))
-    for key, secret in sorted(known, key=lambda pair: -len(pair[1])):
+    for key, secret in sorted(_known(), key=lambda pair: -len(pair[1])):
         if len(secret) >= _SHORTEST:
             text = text.replace(secret, HIDDEN)
         elif key and secret:
@@ -60,6 +70,16 @@ def scrub(data: Any, key: str | None = "") -> Any:
     if isinstance(data, str):
         return HIDDEN if key and _KEY.fullmatch(key) else redact(data)
     return data
+
+
+def _known() -> set[tuple[str, str]]:
+    return _learnt | _in_environment(tuple(os.environ.items()))
+
+
+def _looks_like_token(value: str) -> bool:
+    """Not a path, a hub name, a number or a run id, which a run's record has need of."""
+    ordinary = re.fullmatch(r"[\d.e+-]+|[0-9a-f]{32}", value) or os.path.exists(value)
+    return bool(re.fullmatch(r"[^\s/]{16,}", value)) and not ordinary
 
 
 def _inner(key: str | None, name: object) -> str | None:

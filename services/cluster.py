@@ -27,7 +27,10 @@ _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False
 _OBJECT_STORE_BYTES = 200 * 2**20
 _CONNECT_SECONDS = 10
 
-TOKEN_HINT = "put the cluster's token in RAY_AUTH_TOKEN, or its file in RAY_AUTH_TOKEN_PATH"
+TOKEN_HINT = (
+    "put the cluster's token in RAY_AUTH_TOKEN, or its file in RAY_AUTH_TOKEN_PATH; "
+    "for a cluster without one, set RAY_AUTH_MODE=disabled"
+)
 
 
 def address_of(settings: Cluster) -> str | None:
@@ -37,7 +40,9 @@ def address_of(settings: Cluster) -> str | None:
 
 
 def auth_token() -> str | None:
-    """From where Ray looks. The default file counts only if RAY_AUTH_MODE asks for a token."""
+    """From where Ray looks."""
+    if os.environ.get("RAY_AUTH_MODE") == "disabled":
+        return None
     if token := os.environ.get("RAY_AUTH_TOKEN"):
         return token.strip()
     if path := os.environ.get("RAY_AUTH_TOKEN_PATH"):
@@ -46,8 +51,7 @@ def auth_token() -> str | None:
         except OSError as error:
             raise InputError(f"{error.strerror}: {path}", place="RAY_AUTH_TOKEN_PATH") from None
     default = Path.home() / ".ray" / "auth_token"
-    wanted = os.environ.get("RAY_AUTH_MODE") == "token" and default.is_file()
-    return default.read_text().strip() if wanted else None
+    return default.read_text().strip() if default.is_file() else None
 
 
 def is_private(settings: Cluster) -> bool:
@@ -62,10 +66,9 @@ def connected(settings: Cluster) -> Iterator[None]:
         yield
     elif address := address_of(settings):
         _refuse_unusable(address)
-        env = dict(LOOPBACK) if address.startswith(("127.", "localhost:")) else {}
-        if auth_token():
-            env["RAY_AUTH_MODE"] = os.environ.get("RAY_AUTH_MODE", "token")
-        with _session(env, address=address):
+        auth_token()  # Ray would abort the process over a token file that cannot be read.
+        on_loopback = address.startswith(("127.", "localhost:"))
+        with _session(LOOPBACK if on_loopback else {}, address=address):
             yield
     else:
         # Ray's socket paths go in here, and must stay under about 100 characters.

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from plait.credentials import known_in
 from plait.errors import PlaitError, StepError
 from plait.ops.registry import user_ops
 from plait.pipelines.context import Event, Note
@@ -120,9 +121,10 @@ class RayExecutor(ExitStack):
         for planned in (planned for plan in self._plans for planned in plan.steps.values()):
             refuse_impossible(planned, request_for(planned, nodes, 1), nodes)
         imports = dict.fromkeys(name for plan in self._plans for name in plan.manifest.imports)
+        manifests = str([plan.source.values for plan in self._plans])
         expected = None if private else expectations(self._plans, self._store)
         self._surroundings = worker.Surroundings(
-            folder, variables, tuple(sys.path), tuple(imports), expected
+            folder, variables, tuple(sys.path), tuple(imports), known_in(manifests), expected
         )
         if expected:
             inspect_nodes(self._plans, self._surroundings)

@@ -6,7 +6,7 @@ import io
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray import cloudpickle
 
+from plait.credentials import learn
 from plait.errors import PlaitError, StepError
 
 if TYPE_CHECKING:
@@ -47,6 +48,8 @@ class Surroundings:
     variables: dict[str, str]
     paths: tuple[str, ...]
     imports: tuple[str, ...]
+    credentials: Sequence[Mapping[str, str]] = ()
+    """Those in the manifests, which only the driver can tell from other values."""
     expected: Expectations | None = None
     """Checked before every step, since a node may have joined after the launch began."""
 
@@ -55,6 +58,7 @@ class Surroundings:
         from plait.services.privacy import silence
 
         silence()
+        learn(self.credentials)
         os.environ.update(self.variables, OMP_NUM_THREADS=str(threads))
         if "torch" in sys.modules:  # This worker has run a step before.
             sys.modules["torch"].set_num_threads(threads)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import uuid
 from collections.abc import Iterator
@@ -12,6 +13,10 @@ from typing import Any
 
 from plait.errors import InputError, PlaitError
 from plait.pipelines.files import FORMAT, PARTIAL, parse_json, partial_beside, write_json
+
+ROOM_HINT = "make room, as with `plait cache prune`, and run again"
+# What S3 answers to an exclusive write of a file that exists, or that a rival is writing.
+_LOST_RACE = ("PreconditionFailed", "ConditionalRequestConflict")
 
 
 class StoreError(PlaitError):
@@ -114,5 +119,8 @@ class Volume:
         except Exception as error:  # Each file system's library has errors of its own.
             if isinstance(error, FileExistsError if writing else FileNotFoundError):
                 raise
+            if any(code in str(error.__cause__) for code in _LOST_RACE):
+                raise FileExistsError(path) from error
             cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-            raise StoreError(f"the store {self.location} failed: {cause}") from error
+            hint = ROOM_HINT if getattr(error, "errno", None) == errno.ENOSPC else ""
+            raise StoreError(f"the store {self.location} failed: {cause}", hint=hint) from error

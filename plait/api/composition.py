@@ -27,12 +27,14 @@ from omegaconf.errors import OmegaConfBaseException
 
 from plait.api.importing import make_way_for_source
 from plait.api.yaml_files import UserFiles
+from plait.credentials import learn, learn_variables, redact
 from plait.errors import InputError, PlaitError, suggest
 from plait.pipelines.manifest import Composed, Manifest
 
 ROOT_CONFIG = "config"
 # These are in every manifest, whether or not its pipeline has a use for them.
 _SECTIONS = ("data", "tokenizer", "model", "optimizer", "train", "checkpoint", "bench", "generate")
+_VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)")
 _REFERENCE = re.compile(r"\$\{(?:[\w.]+:\s*)?\.*(\w+)")
 _RESOLVER = re.compile(r"\$\{[^}]*:|}\s*:[^{]*}")
 
@@ -111,12 +113,20 @@ class App:
 def current_job(config: DictConfig) -> tuple[Composed, Path]:
     """Hydra's task function. It only resolves the config; running comes once all are checked."""
     hydra = HydraConfig.get()
-    return resolved(config, hydra.overrides.task), Path(hydra.runtime.output_dir)
+    output = Path(hydra.runtime.output_dir)
+    try:
+        return resolved(config, hydra.overrides.task), output
+    finally:
+        # Hydra has just written the config and the overrides out as they were given.
+        for file in [*output.glob(f"{hydra.output_subdir}/*"), *output.glob("../multirun.yaml")]:
+            file.write_text(redact(file.read_text("utf-8")), "utf-8")
 
 
 def resolved(config: DictConfig, overrides: Sequence[str]) -> Composed:
     make_way_for_source(config, overrides)
     raw: Any = OmegaConf.to_container(config)
+    learn(raw)
+    learn_variables(_VARIABLE.findall(json.dumps(raw, default=str)))
     used = _sections_in_use(raw)
     unused = frozenset(raw) - used
     for key in unused.difference(_SECTIONS):

@@ -1,0 +1,260 @@
+"""Jobs and joined clusters, on real Ray nodes with token auth."""
+
+import json
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+
+from plait.api.composition import App
+from plait.cli import main
+from plait.errors import InputError
+from plait.pipelines.store import store_at
+from plait.services.jobs import package
+from plait.services.jobs.submission import Submission
+from plait.services.tracking.client import open_client, tracking_uri
+from tests.cluster import Cluster, free_port
+from tests.gates import Gates
+from tests.launching import TEXT, TINY, wait_for
+from tests.servers import s3_server
+
+STEP = """
+import os
+import plait
+from wording import shout
+
+@plait.step("my.leak")
+class Leak(plait.Step):
+    text: str
+    database: str
+    login: str
+
+    def run(self, context):
+        said = f"{shout(self.text)} {self.database} {self.login} {os.environ['NODE_API_KEY']}"
+        print(said)
+        context.record(said=said)
+        context.attachment("seen.txt").write_text(shout(self.text))
+"""
+PLAIN_STEP = """
+import plait
+
+@plait.step("my.plain")
+class Plain(plait.Step):
+    path: str = ""
+
+    def run(self, context):
+        context.report({"done": 1})
+"""
+NODE_KEY = "only-the-nodes-know-this"
+
+
+@pytest.fixture(scope="module")
+def s3():
+    with s3_server() as env:
+        yield env
+
+
+@pytest.fixture(scope="module")
+def _cluster():
+    """Its head runs drivers alone, so steps run from another node's copy of a job's files."""
+    with Cluster(cpus=0, env={"NODE_API_KEY": NODE_KEY}) as cluster:
+        cluster.add_node(cpus=2)
+        yield cluster
+
+
+@pytest.fixture
+def cluster(_cluster, project, monkeypatch):
+    for name, value in {**_cluster.env, "RAY_API_SERVER_ADDRESS": _cluster.url}.items():
+        monkeypatch.setenv(name, value)
+    return _cluster
+
+
+@pytest.fixture
+def plait(capfd):
+    def command(*arguments, status=0):
+        capfd.readouterr()
+        ended, said = main(arguments), "".join(capfd.readouterr())
+        assert ended == status, said
+        return said
+
+    return command
+
+
+@pytest.fixture
+def plain(project):
+    """A manifest of one quick step."""
+    (project / "plain.py").write_text(PLAIN_STEP)
+    (project / "conf").mkdir()
+    manifest = {"imports": ["plain"], "steps": {"only": {"op": "my.plain"}}}
+    (project / "conf" / "plain.yaml").write_text(json.dumps(manifest))
+    return ["--config-name=plain"]
+
+
+def test_a_job_gets_its_files_and_overrides_and_leaks_no_credential(
+    cluster, s3, project, plait, monkeypatch
+):
+    for name, text in {
+        ".gitignore": "data/\n*.py\n",
+        "data/my train.txt": TEXT,
+        "data/unused.txt": "",
+        "conf/data/mine.yaml": "path: data/my train.txt\n",
+        "lib/leak.py": STEP,
+        "lib/wording.py": "shout = str.upper\n",
+    }.items():
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
+        (project / name).write_text(text)
+    secrets = {"LOGIN": "k3J9-x81Lq0-77ab2", "DB": "postgresql://me:open-sesame@db/x"}
+    for name, value in secrets.items():
+        monkeypatch.setenv(name, value)
+    overrides = [o for o in TINY if not o.startswith("data.")] + [
+        *("data=mine", "imports=[lib/leak.py]", "seed=3", "store=s3://plait/job"),
+        "+steps.leak.op=my.leak",
+        """+steps.leak.config.text="it's [a, b] \\"c\\" $HOME; ${seed}\"""",
+        "+steps.leak.config.database=${oc.env:DB}",
+        "+steps.leak.config.login=${oc.env:LOGIN}",
+    ]
+    log = plait("submit", *overrides, *(f"--env={name}" for name in (*s3, *secrets)))
+
+    assert "with 4 file(s)" in log and "[train] ran" in log and log.endswith("SUCCEEDED\n")
+    assert """IT'S [A, B] "C" $HOME; 3 postgresql://me:***@db/x *** ***""" in log
+    name, run_id = (re.search(p, log)[1] for p in (r"submitted (\S+)", r"run id +(\w+)"))
+    assert re.search(
+        rf"{name} +SUCCEEDED .* plait run {re.escape(shlex.join(overrides))}", plait("jobs")
+    )
+    assert "[train] ran" in plait("jobs", "logs", name)
+
+    # The job shares this PLAIT_HOME, so the run is where a local one would be.
+    mlflow = open_client(tracking_uri())
+    assert mlflow.get_run(run_id).info.status == "FINISHED"
+    logged = OmegaConf.load(mlflow.download_artifacts(run_id, "manifest.yaml"))
+    local = App().compose(overrides).values
+    assert logged.steps.leak.config.text == local["steps"]["leak"]["config"]["text"]
+    assert OmegaConf.to_container(logged.data, resolve=True) == local["data"]
+    assert Path(mlflow.download_artifacts(run_id, "leak/seen.txt")).read_text().startswith("IT'S")
+
+    volume = store_at("s3://plait").volume
+    for stored in volume.sizes("job"):
+        volume.download(f"job/{stored}", project / ".plait" / "copy" / stored)
+    written = [*(project / ".plait").rglob("*"), *cluster.folder.rglob("outputs/**/*")]
+    written += cluster.folder.rglob("job-driver-*.log")
+    everything = b"".join(file.read_bytes() for file in written if file.is_file())
+    assert b"me:***@db" in everything
+    for secret in ("open-sesame", secrets["LOGIN"], NODE_KEY, s3["AWS_SECRET_ACCESS_KEY"]):
+        assert secret.encode() not in everything
+
+
+def test_a_stopped_sweep_ends_killed_within_rays_grace(cluster, project, plait, mlflow):
+    (gates := Gates(project)).shut(4)
+    grace = "--env=RAY_JOB_STOP_WAIT_TIME_S=3"
+    said = plait("submit", "--no-wait", grace, "-m", *TINY, *gates.overrides, "seed=1,2")
+    name = re.search(r"submitted (\S+)", said)[1]
+    gates.reached(4)
+    assert plait("jobs", "stop", name) == f"{name}: STOPPED\n"
+    runs = mlflow.search_runs([mlflow.get_experiment_by_name("plait").experiment_id])
+    assert [run.info.status for run in runs] == ["KILLED"] * 3
+    assert "running" in plait("jobs", "logs", "-f", name, status=143)
+
+
+def test_rays_own_submission_works_unless_its_results_would_vanish(cluster, project, plain):
+    def submit(*variables):
+        ray = [sys.executable, "-m", "ray.scripts.scripts", "job", "submit", "--working-dir=."]
+        command = [*ray, "--", *variables, "python", "-m", "plait", "run", *plain]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    refused = submit()
+    assert refused.returncode and "store: the store is in the job's working dir" in refused.stdout
+    done = submit(f"PLAIT_HOME={project}/.plait")
+    assert done.returncode == 0 and "[only] ran" in done.stdout, done.stdout + done.stderr
+
+
+def test_what_a_cluster_cannot_do_is_refused_by_name(cluster, project, plain, plait, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+    said = plait("run", *plain, "+steps.only.resources.gpus=1", status=2)
+    assert "steps.only (my.plain): needs 1 CPU, 1 GPU on one node" in said
+
+    # Each process has another file or folder at such a path, as each machine has its own disk.
+    with (project / "text.txt").open() as file:
+        own = f"/proc/self/fd/{file.fileno()}"
+        said = plait("run", *plain, f"+steps.only.config.path={own}", status=2)
+    assert re.search(rf"my.plain\): node \w+ at 127.0.0.1 does not have the driver's {own}", said)
+    descriptor = os.open(project, os.O_RDONLY)
+    said = plait("run", *plain, f"+store=/proc/self/fd/{descriptor}/store", status=2)
+    os.close(descriptor)
+    assert re.search(r"store: node \w+ at 127.0.0.1 cannot use /proc/self", said)
+
+    monkeypatch.setattr("plait.services.versions.plait_digest", lambda: "0" * 64)
+    said = plait("run", *plain, status=2)
+    assert re.search(r"node .* has Plait .*, but the driver has \S+ \(code 00000000\)", said)
+    assert re.search("cluster has Plait .*, but the submitter", plait("submit", *plain, status=2))
+
+
+def test_a_node_that_the_autoscaler_may_bring_is_waited_for(cluster, plain, start_plait):
+    cluster.promise({"CPU": 1, "licence": 1})
+    wanting = "+steps.only.resources.custom.licence=1"
+    run = start_plait("run", *plain, wanting, env={"RAY_ADDRESS": cluster.address})
+    waiting = "[only] waiting for the cluster to grow: needs 1 x 1 CPU, 1 licence\n"
+    assert waiting in iter(run.stdout.readline, "")
+    cluster.add_node(resources={"licence": 1})
+    assert wait_for(lambda: run.poll() is not None) and run.returncode == 0, run.communicate()
+
+
+def test_submissions_that_are_refused_before_anything_is_sent(
+    cluster, project, plait, monkeypatch, tmp_path_factory
+):
+    (outside := tmp_path_factory.mktemp("outside") / "far.txt").write_text(TEXT)
+    saving = "+steps.save={op:train.checkpoint.save,in:{model:train},config:{dir:kept}}"
+    before = plait("jobs", "list")
+    for arguments, words in {
+        ("train.stpes=3",): "did you mean 'steps'",
+        ("-m", "model.heads=2,3"): "model.heads=3",
+        (f"data.path={os.path.relpath(outside)}",): "far.txt is outside this folder",
+        (saving,): "kept would be written to the job's working directory",
+        ("tracking.uri=http://me:hunter2@127.0.0.1:9",): "tracking.uri: this holds a credential",
+        ("--include=nothing",): "there is no file at nothing",
+        ("--env=NOT_SET",): "NOT_SET is not set here",
+        (f"--address=127.0.0.1:{free_port()}",): "no Ray Jobs API answers",
+        ("--address=ray://127.0.0.1:9",): "is not the address of a Jobs API",
+    }.items():
+        said = plait("submit", *TINY, *arguments, status=2)
+        assert words in said and "hunter2" not in said
+    with monkeypatch.context() as patch:
+        patch.setattr(package, "MAX_BYTES", 100)
+        assert "the largest is text.txt" in plait("submit", *TINY, status=2)
+    with monkeypatch.context() as patch:
+        patch.setattr("plait.services.versions.version_of", lambda name: "2.0.0")
+        assert re.search("has Ray .*, but this machine has 2.0.0", plait("submit", *TINY, status=2))
+    assert "there is no job nonesuch" in plait("jobs", "stop", "nonesuch", status=2)
+    assert plait("jobs", "list") == before and not (project / "outputs").exists()
+
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "0" * 64)
+    assert "refuses this token" in plait("jobs", status=2)
+
+
+@pytest.mark.parametrize("form", ["http://{}", "ray://{}", "{}"])
+def test_an_address_that_run_cannot_join_is_refused(plain, plait, monkeypatch, form):
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("RAY_ADDRESS", form.format(f"127.0.0.1:{unanswered.getsockname()[1]}"))
+        said = plait("run", *plain, status=2)
+    assert ("use `plait submit --address http" if "//" in form else "cannot reach Ray at") in said
+
+
+def test_a_job_takes_the_submitters_settings_only_where_they_fill_a_gap(folder, monkeypatch):
+    monkeypatch.setenv("PLAIT_STORE", "s3://theirs")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://me:hunter2@tracking")
+    sent = Submission.from_here()
+    assert "hunter2" not in sent.model_dump_json()
+
+    monkeypatch.setattr(os, "environ", {})
+    with pytest.raises(InputError, match="--env MLFLOW_TRACKING_URI"):
+        sent.adopt()
+    monkeypatch.setattr(os, "environ", env := {"MLFLOW_TRACKING_URI": "http://ours"})
+    (folder / ".plait" / "home-id").write_text("another machine's folder of the same name")
+    sent.adopt()
+    assert env == {"MLFLOW_TRACKING_URI": "http://ours", "PLAIT_STORE": "s3://theirs"}
