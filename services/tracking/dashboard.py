@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 
 from plait.errors import InputError, PlaitError
 from plait.pipelines.home import home
+from plait.pipelines.store import store_at
 from plait.services.tracking.client import open_client
 
 HOST = "127.0.0.1"
@@ -24,7 +25,10 @@ def serving(uri: str, port: int) -> Iterator[subprocess.Popen[bytes]]:
     """The server answers inside the block, and none of its processes outlives it."""
     if _listening(port):
         raise InputError(f"port {port} is in use", hint="choose another with --port")
-    open_client(uri)  # Creates the database, if need be, under the lock that runs take.
+    client = open_client(uri)  # Creates the database, if need be, under the lock that runs take.
+    from plait.services.tracking.recovery import recover
+
+    recover(client, store_at())
     command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", uri]
     command += ["--host", HOST, "--port", str(port), "--workers", "1"]
     # The job runner is for features that Plait does not use, and takes gigabytes.
