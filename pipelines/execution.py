@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 from plait.backends.team import ALONE, Team
 from plait.credentials import scrub
-from plait.errors import InputError, PlaitError, StepError, located
+from plait.errors import InputError, StepError, located
 from plait.pipelines.artifacts import RECORD_FILE, ArtifactType
 from plait.pipelines.context import Context, Event, Facts, Mapper, Metrics, Note, Progress
 from plait.pipelines.files import Damaged, new_folder, write_json
@@ -166,7 +166,7 @@ def _disk_errors(store: Store) -> Iterator[None]:
         # safetensors and Arrow put the system's complaint into errors of their own.
         if isinstance(error, OSError) and error.errno:
             cause = f"{os.strerror(error.errno)}: {error.filename or store.root}"
-        elif os.strerror(errno.ENOSPC) in str(error) and not isinstance(error, PlaitError):
+        elif os.strerror(errno.ENOSPC) in str(error):
             cause = f"{os.strerror(errno.ENOSPC)}: {store.root}"
         else:
             raise

@@ -18,7 +18,7 @@ def trial(folder):
 
 
 def left(trial):
-    return {name for name, record in trial.records.items() if store_at().find(record.key)}
+    return {name for name, record in trial.records.items() if store_at().describe(record.key)}
 
 
 def cache(capsys, *arguments):
