@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: install run test lint format docs
+.PHONY: install run test bench lint format docs
 
 install: .venv/.dev
 
@@ -11,6 +11,10 @@ run: .venv/.core
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+bench: .venv/.dev
+	$(PIP) --editable '.[bench]'
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 import uuid
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     from plait.services.training import Launch
 
 _POLL_SECONDS = 0.2
+# Ray Train's controller outlives its launcher for a moment, and may yet reserve its workers.
+_RELEASE_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class RayExecutor(ExitStack):
         self._notes: list[tuple[str, Note]] = []
         self._running: dict[Any, _Attempt] = {}
         self._queued: deque[_Attempt] = deque()
+        self._ended: dict[str, float] = {}
+        """When each launch of a team that did not finish came to its end."""
         self._mailbox: Any = None
         self._refusal: PlaitError | None = None
 
@@ -79,13 +84,18 @@ class RayExecutor(ExitStack):
     def cancel(self, key: str) -> None:
         import ray
 
+        self._queued = deque(a for a in self._queued if a.task.key.digest != key)
         for ref in [r for r, attempt in self._running.items() if attempt.task.key.digest == key]:
-            del self._running[ref]
-            ray.cancel(ref)  # Not by force, so that the worker cleans up and stays warm.
+            launch = self._running.pop(ref).launch
+            # A lone worker is not forced, so that it cleans up and stays warm.
+            ray.cancel(ref, force=launch is not None)
+            if launch:
+                self._ended[launch.id] = time.monotonic()
 
     def poll(self) -> Iterator[tuple[str, Event | Record | PlaitError]]:
         import ray
 
+        self._release_teams()
         self._admit_teams()
         while self._notes:
             yield self._notes.pop(0)
@@ -161,6 +171,13 @@ class RayExecutor(ExitStack):
             self._queued.popleft()
             self._launch(attempt)
 
+    def _release_teams(self) -> None:
+        from plait.services import training
+
+        training.release(self._ended)
+        recent = time.monotonic() - _RELEASE_SECONDS
+        self._ended = {id: when for id, when in self._ended.items() if when > recent}
+
     def _sized(self, attempt: _Attempt) -> _Attempt:
         """For the nodes that there are now."""
         request = request_for(attempt.task.planned, self._nodes(), attempt.rivals)
@@ -200,7 +217,7 @@ class RayExecutor(ExitStack):
         except ray.exceptions.RayError as error:
             news = training.Lost(str(error))
         if attempt.launch and not isinstance(news, Record):
-            training.release(attempt.launch)
+            self._ended[attempt.launch.id] = time.monotonic()
         if isinstance(news, training.Unplaced):
             self._enqueue(attempt)
             return Note("waiting until the cluster has room for all of its workers")
@@ -220,10 +237,9 @@ class RayExecutor(ExitStack):
     def _cancel_all(self) -> None:
         import ray
 
-        from plait.services import training
-
         for ref, attempt in self._running.items():
             ray.cancel(ref, force=True)
             if attempt.launch:
-                training.release(attempt.launch)
+                self._ended[attempt.launch.id] = time.monotonic()
+        self._release_teams()
         ray.kill(self._mailbox)

@@ -7,7 +7,7 @@ Plait's own, so that they are the same as for one worker.
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from tempfile import TemporaryDirectory
@@ -67,8 +67,10 @@ def run_team(order: Order, launch: Launch) -> Record | PlaitError | Lost | Unpla
         return record
 
 
-def release(launch: Launch) -> None:
-    """Remove the launch's placement group, which Ray keeps to the job's end if Train is killed."""
+def release(launch_ids: Collection[str]) -> None:
+    """Remove their placement groups, which Ray keeps to the job's end if Train is killed."""
+    if not launch_ids:
+        return
     from ray._private.state import state
     from ray.core.generated.gcs_pb2 import PlacementGroupTableData
     from ray.util.placement_group import PlacementGroup, remove_placement_group
@@ -76,7 +78,7 @@ def release(launch: Launch) -> None:
     # The public table leaves out the label that tells whose a group is.
     for row in state._connect_and_get_accessor().get_placement_group_table():
         group = PlacementGroupTableData.FromString(row)
-        ours = any(b.label_selector.get(_LABEL) == f"!{launch.id}" for b in group.bundles)
+        ours = any(b.label_selector.get(_LABEL, "")[1:] in launch_ids for b in group.bundles)
         if ours and group.state != PlacementGroupTableData.REMOVED:
             remove_placement_group(PlacementGroup(ray.PlacementGroupID(group.placement_group_id)))
 

@@ -79,7 +79,7 @@ class ShardedBackend(JaxBackend):
             return super().fetch(array if array.is_fully_replicated else self._gathered(array))
 
     def pure(self, lowered: Graph, gradient: Gradient | None = None) -> Pure:
-        evaluate, by_rows = super().pure(lowered, gradient), _along(self._mesh, 0)
+        evaluate = super().pure(lowered, gradient)
         batched = [
             name
             for name, value in lowered.inputs.items()
@@ -87,7 +87,7 @@ class ShardedBackend(JaxBackend):
         ]
 
         def sharded(arrays: Mapping[str, Array], key: Array) -> Result:
-            rows = {name: lax.with_sharding_constraint(arrays[name], by_rows) for name in batched}
+            rows = {name: self._by_rows(arrays[name]) for name in batched}
             result: Result = jax.tree.map(
                 lambda x: lax.with_sharding_constraint(x, self._sharding(x)),
                 evaluate({**arrays, **rows}, key),
@@ -95,6 +95,11 @@ class ShardedBackend(JaxBackend):
             return result
 
         return sharded
+
+    def _by_rows(self, x: Array) -> Any:
+        """Whole if they do not divide: XLA aborts on a scatter with unevenly split int64 indices."""
+        axis = None if len(x) % self._mesh.size else 0
+        return lax.with_sharding_constraint(x, _along(self._mesh, axis))
 
     def _sharding(self, array: Any) -> NamedSharding:
         """Floats are split along the first axis that divides evenly, if there is one."""

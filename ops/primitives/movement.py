@@ -133,6 +133,8 @@ def narrow(x: Value, dim: int, start: Size, size: Size, step: int = 1) -> Value:
 
 def subscript(x: Value, index: Any) -> Value:
     items = list(index) if isinstance(index, tuple) else [index]
+    if any(isinstance(item, Value) for item in items):
+        raise InputError("a tensor cannot be an index", hint="use tensor.take or tensor.where")
     spare = x.ndim - sum(item is not None and item is not ... for item in items)
     if spare < 0:
         raise InputError(f"needs at least {x.ndim - spare} axes, got {show(x.shape)}")

@@ -31,6 +31,7 @@ from plait.pipelines.training.checkpoints import BEST, Checkpoint, Position
 from plait.pipelines.training.evaluation import Evaluator, scoring_graph
 from plait.pipelines.training.feed import Feed
 from plait.pipelines.training.meter import FLOP_RATE, Meter
+from plait.pipelines.training.passes import Passes
 
 SERIES_FILE = "series.json"
 
@@ -70,11 +71,7 @@ class Loop:
         self.examples = open_split(data, TRAIN, context=window)
         self.feed = Feed(model.type, data.type, self.examples, learner.bucket)
         self.unit = "tokens" if "tokens" in data.type.columns else "examples"
-        # Where XLA divides a batch by itself, each pass that it is given is one for every worker.
-        workers_in_pass = context.team.size // learner.team.size
-        largest_share = -(-settings.batch_size // learner.team.size)
-        self.rows = (settings.fixed_micro_batch or 0) * workers_in_pass or largest_share
-        self.passes = -(-largest_share // self.rows)
+        self.passes = Passes(settings, context.team.size, learner.team)
         self.evaluator: Evaluator | None = None
         if settings.eval_every:
             held_out = open_split(data, VALIDATION, context=window)
@@ -116,15 +113,15 @@ class Loop:
     def _update(self, update: int, lr: float) -> None:
         size, seed = self.settings.batch_size, self.context.seed
         drawn = self.examples.draw(seed, update - 1, size)
-        own = drawn[self.learner.team.share(size)]
-        parts = np.array_split(own, min(self.passes, len(own)))
+        parts = self.passes(drawn)
         batches = [self.examples.training_batch(part) for part in parts]
         inputs = list(map(self.feed, batches))
         outcome = self.learner.step(inputs, lr, derive_seed(seed, update))
         self.throughput.flops += self.meter.flops(inputs)
         self.unread.append((update, outcome))
         counted = self.unit == "tokens" and "mask" in batches[0]
-        self.throughput.items += sum(int(b["mask"].sum()) for b in batches) if counted else len(own)
+        items = (int(batch["mask"].sum()) for batch in batches) if counted else map(len, parts)
+        self.throughput.items += sum(items)
 
     def _read_outcomes(self) -> dict[str, float]:
         """Wait for the device, fail on the first bad update, and give the last one's figures."""
@@ -158,7 +155,7 @@ class Loop:
             count = min(size, settings.eval_examples or size)
             indices = [i * size // count for i in range(count)]
             variables, seed = self.learner.weights(), self.context.seed
-            means = self.evaluator(variables, indices, self.rows, seed).means()
+            means = self.evaluator(variables, indices, self.passes.rows, seed).means()
             if not math.isfinite(loss := means["loss"]):
                 raise self._diverged(f"the validation loss is {loss} at update {update}")
             prefix = VALIDATION if count == size else f"{VALIDATION}_sample"

@@ -3,8 +3,10 @@
 import numpy as np
 
 from plait.backends.selection import open_learner
+from plait.ops import ONES, Init, parameter
 from plait.ops import tensor as T
 from plait.ops.catalogue import objectives
+from plait.ops.catalogue.control import repeat
 from plait.ops.catalogue.probability import dropout
 from plait.ops.catalogue.projection import linear
 from plait.ops.sizes import symbol
@@ -37,13 +39,41 @@ def text(seed, lengths=(1, 2, 9, 20)):
     return {"tokens": tokens, "targets": np.where(scored, (tokens + 1) % 7, -100)}
 
 
+def stack(p=0.0, share_weights=False):
+    """Two layers, with a scalar, a weight of four rows and a tied one: all awkward to shard."""
+
+    def layer(x):
+        hidden = T.tanh(x @ parameter("up", (24, 4), Init(std=0.5)).swap())
+        mixed = linear.at("down")(dropout(hidden, p=p), out_features=4)
+        return x + mixed * parameter("gain", (), ONES)
+
+    def model(tokens, targets):
+        table = parameter("table", (7, 4), Init(std=1.0))
+        x = repeat.at("layers")(
+            T.take(table, tokens), count=2, body=layer, share_weights=share_weights
+        )
+        return {"loss": objectives.language_model(x @ table.swap(), targets).loss}
+
+    ids = TensorType("int64", (BATCH, symbol("time")))
+    return trace(model, {"tokens": ids, "targets": ids}, training=True)
+
+
 def learner_for(
-    backend, model, name, *, clip=None, precision="fp32", compiled=False, start=None, **config
+    backend,
+    model,
+    name,
+    *,
+    clip=None,
+    precision="fp32",
+    compiled=False,
+    start=None,
+    options=None,
+    **config,
 ):
     spec = OptimizerSpec(op=f"train.optimizer.{name}", **config)
     update = build_update(model, spec, clip, precision)
     arrays = model.initial_arrays(0) | update.graph.initial_arrays(0) | (start or {})
-    return open_learner(backend, model, update, arrays, compiled=compiled)
+    return open_learner(backend, model, update, arrays, compiled=compiled, **(options or {}))
 
 
 def train(learner, batches, rows=None, first=0):

@@ -1,0 +1,75 @@
+"""Interleaved timing, and the processes that are timed."""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Contenders = Mapping[str, Callable[[], float]]
+
+
+@dataclass(frozen=True)
+class Bench:
+    folder: Path
+    """Scratch space, and the current folder of all that is timed."""
+    text: Path
+    rounds: int
+
+    @property
+    def env(self) -> dict[str, str]:
+        paths = {"PYTHONPATH": Path(__file__).parents[1], "PLAIT_HOME": self.folder / "home"}
+        return {**os.environ, **{name: str(path) for name, path in paths.items()}}
+
+    def python(self, *arguments: object) -> str:
+        command = [sys.executable, *map(str, arguments)]
+        done = subprocess.run(
+            command, cwd=self.folder, env=self.env, capture_output=True, text=True
+        )
+        if done.returncode:
+            raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
+        return done.stdout
+
+    def plait(self, *overrides: str) -> dict[str, Any]:
+        """The real command, for `char_lm` on the text."""
+        fixed = ("experiment=char_lm", f"data.path={self.text}")
+        self.python(
+            "-m", "plait", "run", *fixed, "hydra.run.dir=out", "hydra.sweep.dir=out", *overrides
+        )
+        return json.loads((self.folder / "out/result.json").read_text())
+
+    def peer(self, name: str, *arguments: object) -> float:
+        """Its tokens a second."""
+        lines = self.python("-m", f"benchmarks.peers.{name}", self.text, *arguments).splitlines()
+        return next(json.loads(x)["tokens_per_second"] for x in lines if "tokens_per_second" in x)
+
+    def compare(self, title: str, unit: str, contenders: Contenders) -> dict[str, float]:
+        """Print each figure, and its ratio to the last contender's in the same round."""
+        figures: dict[str, list[float]] = {name: [] for name in contenders}
+        for round in range(self.rounds):
+            for name in list(contenders)[:: -1 if round % 2 else 1]:
+                figures[name].append(contenders[name]())
+        *_, (baseline, reference) = figures.items()
+        print(f"\n### {title}\n\n| | {unit} | Ratio to {baseline} | Range |\n|---|---|---|---|")
+        for name, own in figures.items():
+            ratios = [a / b for a, b in zip(own, reference, strict=True)]
+            middle = f"{statistics.median(own):,.{2 if max(own) < 100 else 0}f}"
+            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+            print(f"| {name} | {middle} | {statistics.median(ratios):.2f} | {spread} |", flush=True)
+        return {name: statistics.median(own) for name, own in figures.items()}
+
+
+def seconds(work: Callable[[], object]) -> Callable[[], float]:
+    def timed() -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    return timed

@@ -1,0 +1,308 @@
+"""Several workers against one, in plain processes. Ray's part is in services/test_teams.py."""
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from plait.api.composition import App
+from plait.backends.choice import BackendChoice
+from plait.backends.parallel import Layout
+from plait.backends.selection import open_backend
+from plait.backends.team import ALONE
+from plait.errors import CheckError, InputError
+from plait.ops import State, registry
+from plait.ops.catalogue import objectives
+from plait.ops.catalogue.normalisation import batchnorm
+from plait.ops.catalogue.projection import linear
+from plait.ops.tracing import trace
+from plait.ops.types import TensorType
+from plait.ops.update import OptimizerSpec, build_update
+from plait.pipelines.data.batches import open_split
+from plait.pipelines.execution import execute, follow
+from plait.pipelines.models.folder import WEIGHTS_FILE
+from plait.pipelines.plan import compile_plan
+from plait.pipelines.scheduler import task_for
+from plait.pipelines.training.evaluation import Evaluator, scoring_graph
+from plait.pipelines.training.feed import Feed
+from plait.pipelines.user_code import import_modules
+from plait.services.launch import open_store
+from tests.backends.training import BATCH, classifier, labelled, learner_for, stack, text, train
+from tests.crew import Crew
+from tests.launching import TINY, run_inline
+
+TEAMS = [("cpu", 2), ("cpu", 3), ("xla", 2)]
+ELEMENTWISE = ["sgd", "adam", "adamw", "adamax", "adagrad", "adadelta", "rmsprop", "lion"]
+# Five rows divide evenly neither among the workers nor into their passes.
+UNEVEN = [*TINY, "model.layers=2", "train.batch_size=5", "train.micro_batch_size=2"]
+
+
+@pytest.fixture(scope="module")
+def crews():
+    started = {(backend, size): Crew(backend, size) for backend, size in TEAMS}
+    yield started
+    for crew in started.values():
+        crew.close()
+
+
+def assert_close(found, expected, tolerance=1e-5):
+    assert found.keys() == expected.keys()
+    for name, array in expected.items():
+        np.testing.assert_allclose(found[name], array, rtol=0, atol=tolerance, err_msg=name)
+
+
+def learn(team, backend, model, batches, rule, *, strategy="ddp", recompute=False, **config):
+    """The figures, the variables at the end, and how many bytes of them this member holds."""
+    options = {"team": team, "strategy": strategy, "recompute": recompute}
+    backend = open_backend(BackendChoice(name=backend))
+    learner = learner_for(backend, model(), rule, options=options, **config)
+    own = learner.team.share(len(next(iter(batches[0].values()))))
+    figures = train(learner, [{name: x[own] for name, x in b.items()} for b in batches])
+    held = (x.addressable_data(0) if hasattr(x, "sharding") else x for x in learner.arrays.values())
+    return figures, learner.snapshot(), sum(x.nbytes for x in held)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize(("backend", "size"), TEAMS)
+def test_rows_of_1_2_9_and_20_targets_are_divided_by_32(crews, backend, size, strategy):
+    job = (backend, stack, [text(seed) for seed in range(3)], "sgd")
+    config = {"lr": 0.3, "momentum": 0.9, "clip": 0.5}
+    figures, variables, whole = learn(ALONE, "cpu", *job[1:], **config)
+    members = crews[backend, size].run(learn, *job, strategy=strategy, **config)
+    for their_figures, theirs, held in members:
+        assert their_figures[:, 1].tolist() == [32] * 3
+        np.testing.assert_allclose(their_figures, figures, rtol=1e-5)
+        assert_close(theirs, variables)
+        assert_close(theirs, members[0][1], tolerance=0)
+        assert held == whole if strategy == "ddp" else held < 0.75 * whole
+
+
+@pytest.mark.parametrize(
+    ("backend", "size", "strategy", "rule"),
+    [
+        *[("cpu", 3, "fsdp", rule) for rule in ELEMENTWISE],
+        *[("cpu", 3, "ddp", rule) for rule in ("adamw", "lamb", "lars", "muon")],
+        *[("xla", 2, "fsdp", rule) for rule in ("lamb", "muon")],
+    ],
+)
+def test_each_optimizer_moves_as_it_does_on_one_worker(crews, backend, size, strategy, rule):
+    job = (classifier, [labelled(seed, rows=7) for seed in range(4)], rule)
+    config = {"lr": 0.01, "groups": {"biases": {"ndim": [1], "op": "train.optimizer.adam"}}}
+    _, variables, _ = learn(ALONE, "cpu", *job, **config)
+    _, theirs, _ = crews[backend, size].run(learn, backend, *job, strategy=strategy, **config)[0]
+    assert_close(theirs, variables)
+
+
+def shared_stack():
+    return stack(share_weights=True)
+
+
+def test_fsdp_keeps_a_weight_that_a_layer_hands_on_to_the_next(crews):
+    job = ("cpu", shared_stack, [text(seed) for seed in range(3)], "sgd")
+    _, variables, _ = learn(ALONE, *job, lr=0.05)
+    assert_close(crews["cpu", 2].run(learn, *job, lr=0.05, strategy="fsdp")[0][1], variables)
+
+
+def tabular(layer):
+    def model(x, label):
+        logits = linear.at("head")(layer(x), out_features=3)
+        return {"loss": objectives.classification(logits, label).loss}
+
+    inputs = {"x": TensorType("float32", (BATCH, 4)), "label": TensorType("int64", (BATCH,))}
+    return trace(model, inputs, training=True)
+
+
+def normalised():
+    return tabular(batchnorm.at("norm"))
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_every_worker_has_the_running_mean_of_the_whole_batch(crews, backend, strategy):
+    batches = [labelled(seed, rows=7) for seed in range(2)]
+    members = crews[backend, 2].run(learn, backend, normalised, batches, "sgd", strategy=strategy)
+    expected = 0.09 * batches[0]["x"].mean(0) + 0.1 * batches[1]["x"].mean(0)
+    np.testing.assert_allclose(members[0][1]["norm.running_mean"], expected, atol=1e-6)
+    assert_close(members[1][1], members[0][1], tolerance=0)
+
+
+def dropping():
+    return classifier(p=0.5)
+
+
+def test_workers_drop_different_units(crews):
+    """With the same masks, it would not matter which worker had which half."""
+    half, other = labelled(0, rows=8), labelled(1, rows=8)
+
+    def loss(first, second):
+        batch = {name: np.concatenate([first[name], second[name]]) for name in first}
+        return crews["cpu", 2].run(learn, "cpu", dropping, [batch], "sgd")[0][0][0, 0]
+
+    assert loss(half, other) == loss(half, other) != loss(other, half)
+
+
+def work(team, task, imports):
+    import_modules(imports)
+    return execute(task, convene=lambda: team) if team.leads else follow(task, team)
+
+
+def run(crew, *overrides):
+    """Each step's record, or its members' errors. Nothing comes from the cache."""
+    plan = compile_plan(App().compose([*overrides, "cache=false"]))
+    store, records = open_store(plan), {}
+    for name, planned in plan.steps.items():
+        task = task_for(plan, name, records, store)
+        many = planned.step.team_size() > 1
+        answers = crew.run(work, task, plan.manifest.imports) if many else [execute(task)]
+        if isinstance(answers[0], Exception):
+            return {name: answers}
+        records[name] = answers[0]
+    return records
+
+
+def trained(folder, records, file=WEIGHTS_FILE):
+    return load_file(folder / ".plait/store/artifacts" / records["train"].key / file)
+
+
+def series(records, name):
+    return {update: values[name] for update, values in records["train"].series if name in values}
+
+
+@pytest.mark.parametrize(
+    ("backend", "options"),
+    [
+        ("cpu", ["train.strategy=ddp"]),
+        ("cpu", ["train.strategy=fsdp", "train.activation_checkpointing=true"]),
+        ("xla", ["train.strategy=ddp"]),
+        ("xla", ["train.strategy=fsdp", "train.activation_checkpointing=true"]),
+    ],
+)
+def test_a_run_on_two_workers_equals_one_on_one(crews, folder, backend, options):
+    one = run(None, *UNEVEN, "train.micro_batch_size=null")
+    files = {f: trained(folder, one, f) for f in (WEIGHTS_FILE, "optimizer.safetensors")}
+    many = ["train.workers=2", "bench.workers=2", "bench.batch_size=5", f"backend={backend}"]
+    two = run(crews[backend, 2], *UNEVEN, *many, *options)
+    for file, arrays in files.items():
+        assert_close(trained(folder, two, file), arrays)
+    assert trained(folder, two, f"best/{WEIGHTS_FILE}").keys() == files[WEIGHTS_FILE].keys()
+    assert series(two, "train/lr") == series(one, "train/lr")
+    assert len(series(two, "train/lr")) == 10
+    for name in ("train/loss", "train/gradient_norm", "validation/loss"):
+        assert series(two, name) == pytest.approx(series(one, name), abs=1e-5)
+    assert two["bench"].metrics == pytest.approx(one["bench"].metrics, rel=1e-5)
+
+
+def test_a_checkpoint_of_two_workers_goes_on_at_three_and_then_at_one(crews, folder):
+    whole = [*UNEVEN, "train.schedule.steps=10"]
+    expected = trained(folder, run(None, *whole))
+    resume = "auto"
+    for steps, size, strategy in [(3, 2, "fsdp"), (5, 3, "fsdp"), (7, 2, "ddp"), (10, 1, "ddp")]:
+        layout = [f"train.workers={size}", f"train.strategy={strategy}", f"train.steps={steps}"]
+        records = run(crews.get(("cpu", size)), *whole, *layout, f"checkpoint.resume={resume}")
+        resume = folder / ".plait/store/artifacts" / records["train"].key
+    assert list(series(records, "train/loss")) == [8, 9, 10]
+    assert_close(trained(folder, records), expected)
+
+
+PICKY = """
+import plait
+from plait.ops import tensor as T
+
+@plait.op("test.two_rows", formula="x")
+def two_rows(x: plait.Value) -> plait.Value:
+    "Refuses a lone row."
+    T.check(T.constant(x.shape[0]) > 1, "a row is alone")
+    return x
+"""
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_a_check_that_fails_on_one_worker_stops_all_before_anything_is_saved(
+    crews, folder, monkeypatch, backend
+):
+    registry.all_ops()
+    monkeypatch.setattr(registry, "_OPS", dict(registry._OPS))
+    (folder / f"picky_{backend}.py").write_text(PICKY)
+    picky = [f"imports=[picky_{backend}]", "model.activation.op=test.two_rows"]
+    layout = ["train.workers=2", "train.batch_size=3", f"backend={backend}", "checkpoint.every=1"]
+    for error in run(crews[backend, 2], *TINY, *picky, *layout)["train"]:
+        assert isinstance(error, CheckError)
+        assert "mlp.act" in error.place and error.message == "a row is alone"
+    assert not list(folder.glob(".plait/store/checkpoints/*/*"))
+
+
+def score(team, model, data, indices, batch_size):
+    backend = open_backend(BackendChoice())
+    graph = scoring_graph(model.type.graph(), classes=True)
+    examples = open_split(data, "validation")
+    feed = Feed(model.type, data.type, examples, backend.bucket)
+    variables = backend.feed(graph, load_file(model.path / WEIGHTS_FILE))
+    return Evaluator(backend, graph, examples, feed, team)(variables, indices, batch_size, 0)
+
+
+def test_sharded_scores_are_each_example_once_and_in_order(crews, folder):
+    trial = run_inline("experiment=digits", "model.width=4", "train.steps=2", "train.eval_every=0")
+    store = open_store(trial.plan)
+    model, data = (
+        store.artifact(trial.records[trial.plan.steps["bench"].inputs[name]])
+        for name in ("model", "data")
+    )
+    # A short last batch, and then fewer batches than workers.
+    for indices, batch_size in [(range(23), 4), ([9, 2, 5], 2)]:
+        alone = score(ALONE, model, data, indices, batch_size)
+        assert len(alone.rows["loss"]) == len(indices)
+        for joined in crews["cpu", 3].run(score, model, data, indices, batch_size):
+            assert_close(joined.rows, alone.rows)
+            assert joined.classes.tolist() == alone.classes.tolist()
+            assert joined.confusion == alone.confusion
+
+
+def identity(*overrides):
+    plan = compile_plan(App().compose([*TINY, *overrides]))
+    model = plan.types["model"].model_copy(update={"sizes": {"vocab": 9}})
+    return [plan.steps[name].step.identity({"model": model}) for name in ("train", "bench")]
+
+
+def test_the_layout_is_in_the_key_only_where_it_changes_the_result(folder):
+    many = ["train.workers=2", "bench.workers=2", "train.strategy=fsdp"]
+    assert identity() == identity(*many, "train.activation_checkpointing=true")
+    dropout = identity("model.dropout=0.1")
+    assert dropout == identity(
+        "model.dropout=0.1", *many[1:], "train.activation_checkpointing=true"
+    )
+    assert dropout != identity("model.dropout=0.1", *many)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("train.workers=2 backend=metal", "train.workers: metal.* one worker only"),
+        ("bench.workers=2 backend=metal", "bench.workers: metal.* one worker only"),
+        ("train.workers=2 backend=xla backend.device=tpu", "xla:tpu runs on one worker only"),
+        ("train.workers=2 optimizer=lbfgs train.clip=null", "lbfgs runs on one worker only"),
+        ("train.workers=5", "train.batch_size: .* without a row"),
+        ("train.workers=2 train.strategy=fsdp optimizer=lamb", "cannot give .*lamb whole"),
+        ("train.workers=2 train.strategy=fsdp optimizer=muon", "cannot give .*muon whole"),
+        ("train.workers=2 train.strategy=fsdp train.compile=true", "not supported with train.comp"),
+        ("train.workers=3 train.strategy=fsdp train.micro_batch_size=1", "same number of passes"),
+        ("train.activation_checkpointing=true backend=metal", "metal does not support it"),
+        ("train.activation_checkpointing=true model.layers=0", "repeats none"),
+        ("train.strategy=zero", "train.strategy"),
+    ],
+)
+def test_an_untested_combination_is_refused_when_compiling(folder, overrides, message):
+    with pytest.raises(InputError, match=message):
+        compile_plan(App().compose([*TINY, *overrides.split()]))
+
+
+def test_local_learning_and_state_that_cannot_be_merged_are_refused():
+    def counting(x):
+        seen = State("seen", (4,))
+        return x + seen.assign(seen.value + x.sum(0))
+
+    for model, rule, message in [
+        (classifier(bias=False), "hebbian", "hebbian runs on one worker only"),
+        (tabular(counting), "sgd", "changes the state seen"),
+    ]:
+        update = build_update(model, OptimizerSpec(op=f"train.optimizer.{rule}"))
+        with pytest.raises(InputError, match=message):
+            Layout(workers=2).refuse_untested(BackendChoice(), update, compiled=False)

@@ -1,0 +1,58 @@
+"""Stops a training process at a chosen moment, so that a test can kill it just there.
+
+`set_traps` writes a module for a manifest's `imports`, which arms them in Ray's workers. Each
+trap springs once, and writes down who is in it.
+"""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+from plait.pipelines.training import checkpoints
+from plait.pipelines.training.loop import Loop
+
+
+def set_traps(project, name, *traps):
+    """Gives the override to launch with. A trap is (rank, update, "update" or "checkpoint")."""
+    folder = project / "traps"
+    folder.mkdir()
+    (folder / "traps.json").write_text(json.dumps(traps))
+    (project / f"{name}.py").write_text(f"{Path(__file__).read_text()}\narm({str(folder)!r})\n")
+    return f"imports=[{name}]"
+
+
+def caught(project, index):
+    """The process in that trap, with its node, or None."""
+    path = project / f"traps/{index}.json"
+    return json.loads(path.read_text()) if path.exists() else None
+
+
+def arm(folder):
+    ray = sys.modules.get("ray")
+
+    if not (
+        ray and ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE
+    ):
+        return
+    update, write, now = Loop._update, checkpoints.write_arrays, []
+
+    def pass_by(moment):
+        for index, trap in enumerate(json.loads(Path(folder, "traps.json").read_text())):
+            if trap == [*now, moment] and not (path := Path(folder, f"{index}.json")).exists():
+                who = {"pid": os.getpid(), "node": ray.get_runtime_context().get_node_id()}
+                path.with_suffix(".new").write_text(json.dumps(who))
+                path.with_suffix(".new").rename(path)
+                time.sleep(600)
+
+    def trapped_update(self, number, lr):
+        now[:] = self.context.team.rank, number
+        pass_by("update")
+        update(self, number, lr)
+
+    def trapped_write(path, arrays):
+        pass_by("checkpoint")  # The weights are written by now, and the optimizer's state is not.
+        write(path, arrays)
+
+    Loop._update, checkpoints.write_arrays = trapped_update, trapped_write
