@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -79,7 +79,7 @@ def fingerprint(graph: Graph) -> str:
 def _lower(block: Block, fuse: Fuse, optimise: bool) -> Block:
     flat: list[Node] = []
     renamed: dict[Value, Value] = {}
-    seen: dict[Hashable, Node] = {}
+    seen: dict[tuple[object, ...], Node] = {}
 
     def current(values: Iterable[Value]) -> tuple[Value, ...]:
         return tuple(renamed.get(value, value) for value in values)

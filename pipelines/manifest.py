@@ -119,7 +119,7 @@ class Search(Config):
         """An override can only write `optimizer.lr` as nested mappings."""
         if not isinstance(space, dict):
             return space
-        flat = {}
+        flat: dict[str, Any] = {}
         for key, value in space.items():
             nested = isinstance(value, dict) and not value.keys() & Range.model_fields.keys()
             inner = cls._dotted(value).items() if nested else ()

@@ -80,14 +80,14 @@ class Launch(ExitStack):
                 executor.start()  # Before anything else reads the folder, which this may replace.
             self.push(opening.pop_all())
         self._writer = Writer(uri, self._store)
-        self._parent = self._sweep and ParentRun(self._writer, self._sweep)
+        self._parent = ParentRun(self._writer, self._sweep) if self._sweep else None
         self._scheduler = Scheduler(self._store, executor)
         self.push(self._conclude)
         return self
 
     def run(self, trials: Sequence[Trial]) -> None:
         for trial in trials:
-            tracker = Tracker(self._writer, trial, self._parent and self._parent.id)
+            tracker = Tracker(self._writer, trial, self._parent.id if self._parent else None)
             trial.observers += [tracker, _RunIndex(self._store)]
             self._scheduler.add(trial)
         self._scheduler.run()

@@ -101,7 +101,7 @@ class Order:
         task, ops = cloudpickle.loads(self.packed)
         for declared in ops:
             register(declared)
-        return task  # type: ignore[no-any-return]
+        return task
 
     @contextmanager
     def reporting(self) -> Iterator[Callable[[Event], None]]:
@@ -114,7 +114,7 @@ class Order:
             last_letter = self.mailbox.put.remote(self.key, cloudpickle.dumps(event))
 
         try:
-            with redirect_stdout(_Notes(lambda line: emit(Note(line)))):  # type: ignore[type-var]
+            with redirect_stdout(_Notes(lambda line: emit(Note(line)))):
                 yield emit
         finally:
             if last_letter:

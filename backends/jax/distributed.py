@@ -97,7 +97,7 @@ class ShardedBackend(JaxBackend):
         return sharded
 
     def _by_rows(self, x: Array) -> Any:
-        """Whole if they do not divide: XLA aborts on a scatter with unevenly split int64 indices."""
+        """Whole if they do not divide: XLA aborts on a scatter of unevenly split int64 indices."""
         axis = None if len(x) % self._mesh.size else 0
         return lax.with_sharding_constraint(x, _along(self._mesh, axis))
 

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Any
 
 from plait.ops.costs.tape import Tape, prefixes
 from plait.ops.costs.work import itemised_work
@@ -81,6 +82,6 @@ def _folded(passes: Sequence[Part]) -> Part:
 
 
 def _summed(parts: Sequence[Part]) -> Part:
-    costs = {cost: sum(getattr(part, cost) for part in parts) for cost in _COSTS}
+    costs: dict[str, Any] = {cost: sum(getattr(part, cost) for part in parts) for cost in _COSTS}
     twins = zip(*(part.children for part in parts), strict=True)
     return replace(parts[0], children=tuple(map(_summed, twins)), **costs)

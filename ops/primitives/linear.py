@@ -97,7 +97,7 @@ def _grouped_scratch(node: Node, needed: Sequence[bool]) -> Size:
 _BILINEAR: dict[str, Any] = {"elementwise": nothing, "retains": keeps_other_factor}
 MATMUL = Primitive("matmul", 110, _product, matmul_flops=_matmul_flops, **_BILINEAR)
 # Both are cross-correlations, with inputs and weights in PyTorch's layouts.
-_SLIDING = _BILINEAR | {"matmul_flops": _conv_flops, "retains": keeps_inputs}
+_SLIDING: dict[str, Any] = _BILINEAR | {"matmul_flops": _conv_flops, "retains": keeps_inputs}
 CONV = Primitive("conv", 111, _convolved, **_SLIDING)
 CONV_TRANSPOSE = Primitive("conv_transpose", 112, _convolved, **_SLIDING)
 # The inputs have the same batch axes. A singular system gives values that are not finite.

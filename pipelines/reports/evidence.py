@@ -32,7 +32,7 @@ class Evidence:
 
     def intervals(self) -> dict[str, float]:
         """As metrics. `interval_of` reads them back."""
-        found = {}
+        found: dict[str, float] = {}
         for name, rows in self.rows.items():
             if name in _WITH_INTERVALS and len(rows) > 1:
                 low, high = bootstrap.interval(_statistic(name), rows)

@@ -84,7 +84,7 @@ class Load(Step):
         return {**super().identity(inputs), "path": digest_file(marker)}
 
     def run(self, context: Context, model: Artifact[Model] | None = None) -> Model:
-        loaded = self.check(context, model and model.type)
+        loaded = self.check(context, model.type if model else None)
         checkpoint = find_checkpoint(self.path, context.note)
         if self.optimizer:
             checkpoint.copy_to(context.output, shared=False)

@@ -69,7 +69,7 @@ def _refuse_oversized(text: str, path: Path) -> None:
             anchor, before = opened.pop()
             anchors[anchor] = entries - before
         entries += anchors.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        place = f"{path}:{event.start_mark.line + 1}"
+        place = f"{path}:{event.start_mark.line + 1}" if event.start_mark else str(path)
         if len(opened) > MAX_NESTING:
             raise InputError(f"is nested deeper than the limit of {MAX_NESTING}", place=place)
         if entries > MAX_ENTRIES:

@@ -66,7 +66,7 @@ class LoggedRun:
         return json.loads(self._text("result.json"))["metrics"] if ended else {}
 
     def datasets(self, split: str) -> set[str]:
-        inputs = self.run.inputs.dataset_inputs
+        inputs = self.run.inputs.dataset_inputs if self.run.inputs else []
         wanted = (CONTEXT_TAG, split)
         return {i.dataset.digest for i in inputs if wanted in ((t.key, t.value) for t in i.tags)}
 

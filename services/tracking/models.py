@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-import plait
 from plait.credentials import redact
 from plait.ops.registry import user_ops
 from plait.pipelines.files import link_or_copy, write_json
@@ -124,7 +123,7 @@ def _describe(folder: Path, run_id: str, product: Product, weights: str | None) 
 
 def _requirements() -> list[str]:
     """Plait from wherever it came from here: the name alone could be another's package."""
-    origin = Path(plait.__file__).parent.parent.as_uri()
+    origin = Path(__file__).parents[3].as_uri()
     if version_of("plait"):
         if not (direct := metadata.distribution("plait").read_text("direct_url.json")):
             return [f"plait=={version_of('plait')}"]

@@ -46,7 +46,6 @@ class Tracker(Observer):
         self._writer, self._parent = writer, parent
         self._points: deque[tuple[str, float, int, int]] = deque()
         self._tags: deque[tuple[str, str]] = deque()
-        self._seen: set[tuple[str, int, float]] = set()
         self._latest: dict[str, tuple[int, float]] = {}
         self._logged: set[str] = set()
         self._run = writer.submit(lambda client: self._open(client, trial))
@@ -56,12 +55,7 @@ class Tracker(Observer):
 
     def on_event(self, trial: Trial, name: str, event: Event) -> None:
         if isinstance(event, Metrics) and event.step is not None:
-            # An attempt that follows a death reports the series so far once more.
-            fresh = [
-                (k, v) for k, v in event.values.items() if (k, event.step, v) not in self._seen
-            ]
-            self._seen.update((key, event.step, value) for key, value in fresh)
-            self._log(dict(fresh), event.step)
+            self._log(event.values, event.step)
         elif isinstance(event, Facts):
             self._tag(name, event.values)
 

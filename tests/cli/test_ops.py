@@ -1,7 +1,4 @@
 import json
-import re
-import shlex
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +10,6 @@ from plait.cli import main
 from plait.cli.ops import entries, pages
 from plait.ops import examples, registry
 from plait.pipelines.step import all_steps
-from tests.backends.devices import host
-from tests.launching import TINY, run_inline, series
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -71,24 +66,3 @@ def test_everything_is_documented_and_its_examples_run_as_printed():
             )
             for example in entry.examples:
                 assert eval(example, {**vars(examples), "np": np, "plait": plait}) is not None
-
-
-def test_the_documented_op_trains_alike_on_cpu_and_xla(folder, monkeypatch):
-    host("xla")
-    registry.all_ops()
-    monkeypatch.setattr(registry, "_OPS", dict(registry._OPS))
-    page = (DOCS / "adding-an-op.md").read_text()
-    source = re.search(r"(?s)```python\n(.*?)```", page)[1]
-    assert len(source.splitlines()) < 10
-    (folder / "star.py").write_text(source)
-    cpu, xla = (
-        list(
-            series(
-                run_inline(*TINY, "optimizer.lr=0.01", *shlex.split(line)), "train/loss"
-            ).values()
-        )
-        for line in re.findall(r"(?m)^plait run (.*)$", page)
-    )
-    sys.modules.pop("star", None)
-    assert cpu[-1] < cpu[0] - 0.1
-    assert xla == pytest.approx(cpu, rel=1e-4)

@@ -29,7 +29,19 @@ def names(graph):
 
 
 def test_types_promote_as_in_pytorch():
-    dtypes = ["bool", "uint8", "int8", "int16", "int32", "int64", "bfloat16", "float16", "float32", "float64", "complex64"]
+    dtypes = [
+        "bool",
+        "uint8",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "bfloat16",
+        "float16",
+        "float32",
+        "float64",
+        "complex64",
+    ]
     for a, b in itertools.product(dtypes, repeat=2):
         expected = torch.promote_types(getattr(torch, a), getattr(torch, b))
         assert getattr(torch, promote(a, b)) == expected, (a, b)
