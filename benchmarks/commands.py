@@ -11,13 +11,16 @@ from functools import partial
 from benchmarks.timing import Bench, seconds
 
 _RAY_AND_TORCH = """
-from plait.pipelines.manifest import Cluster
-from plait.services.cluster import connected
-import time
-start = time.perf_counter()
-with connected(Cluster()):
+import os, pathlib, tempfile, time
+from plait.services.privacy import private_head
+with tempfile.TemporaryDirectory() as folder:
+    os.environ.update(private_head(pathlib.Path(folder)))
+    start = time.perf_counter()
+    import ray
+    ray.init(address="local", include_dashboard=False)
     import torch
     print(time.perf_counter() - start)
+    ray.shutdown()
 """
 _OPEN_MLFLOW = """
 from plait.services.privacy import silence

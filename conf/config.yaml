@@ -40,7 +40,7 @@ train:
   context: null
   clip: 1.0
   precision: fp32
-  compile: false
+  compile: auto
   workers: 1
   strategy: ddp
   activation_checkpointing: false

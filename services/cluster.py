@@ -11,10 +11,11 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 
@@ -26,6 +27,13 @@ _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False
 # Tasks pass small handles, never data.
 _OBJECT_STORE_BYTES = 200 * 2**20
 _CONNECT_SECONDS = 10
+# Nothing reads these reports, and whatever wakes a process stalls all threads of a step on the CPU.
+_NO_REPORTS = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+}
+_UNUSED_SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
 
 TOKEN_HINT = (
     "put the cluster's token in RAY_AUTH_TOKEN, or its file in RAY_AUTH_TOKEN_PATH; "
@@ -104,7 +112,9 @@ def _already_connected() -> bool:
 
 
 @contextmanager
-def _session(env: dict[str, str], **options: Any) -> Iterator[None]:
+def _session(
+    env: dict[str, str], starting: AbstractContextManager[None] | None = None, **options: Any
+) -> Iterator[None]:
     handler = signal.getsignal(signal.SIGTERM)
     try:
         with environment(env), warnings.catch_warnings(action="ignore"):
@@ -117,7 +127,8 @@ def _session(env: dict[str, str], **options: Any) -> Iterator[None]:
                 ray_constants.ENABLE_RAY_CLUSTER = False
             AuthenticationTokenLoader.instance().reset_cache()
             try:
-                ray.init(**_QUIET, **options)
+                with starting or nullcontext():
+                    ray.init(**_QUIET, **options)
             except ray.exceptions.AuthenticationError:
                 message = "the cluster asks for a token, and has not accepted one"
                 raise InputError(message, place="cluster.address", hint=TOKEN_HINT) from None
@@ -136,7 +147,8 @@ def _private(settings: Cluster, folder: Path) -> Iterator[None]:
     processes: list[psutil.Process] = []
     try:
         with _session(
-            private_head(folder),
+            private_head(folder) | _NO_REPORTS,
+            _only_what_tasks_need(),
             address="local",
             num_cpus=settings.cpus,
             include_dashboard=False,
@@ -157,6 +169,25 @@ def _private(settings: Cluster, folder: Path) -> Iterator[None]:
             with suppress(psutil.NoSuchProcess):
                 while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                     time.sleep(0.005)
+
+
+@contextmanager
+def _only_what_tasks_need() -> Iterator[None]:
+    """Leaves out the usage reporter, autoscaler, log relay and metrics, which have no options.
+
+    They take most of the time that Ray needs to start. If a release renames one, it just starts.
+    """
+    from ray._private import node, utils
+
+    with ExitStack() as patches:
+        for name in _UNUSED_SERVICES:
+            patches.enter_context(patch.object(node.Node, name, lambda *_, **__: None, create=True))
+        # Ray then takes its install for a minimal one, whose agent loads no modules.
+        lacking = ImportError("not needed")
+        patches.enter_context(
+            patch.object(utils, "get_dashboard_dependency_error", lambda: lacking, create=True)
+        )
+        yield
 
 
 def _processes_of(folder: Path) -> list[psutil.Process]:

@@ -19,7 +19,7 @@ from plait.ops.registry import user_ops
 from plait.pipelines.context import Event, Note
 from plait.pipelines.execution import Task
 from plait.pipelines.home import home
-from plait.pipelines.plan import Plan
+from plait.pipelines.plan import Plan, PlannedStep
 from plait.pipelines.store import Record, Store
 from plait.services import cluster
 from plait.services.jobs.workspace import is_temporary
@@ -29,12 +29,14 @@ from plait.services.nodes import (
     nodes_to_come,
     settle_working_directory,
 )
+from plait.services.processes import starting_variables
 from plait.services.resources import Amounts, refuse_impossible, request_for, shortfall
 
 if TYPE_CHECKING:
     from plait.services.training import Launch
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.4
+_WARM_UP_SECONDS = 15
 # Ray Train's controller outlives its launcher for a moment, and may yet reserve its workers.
 _RELEASE_SECONDS = 10
 
@@ -65,6 +67,7 @@ class RayExecutor(ExitStack):
         self._ended: dict[str, float] = {}
         """When each launch of a team that did not finish came to its end."""
         self._mailbox: Any = None
+        self._warming: Any = None
         self._refusal: PlaitError | None = None
 
     def start(self) -> None:
@@ -138,6 +141,8 @@ class RayExecutor(ExitStack):
         )
         if expected:
             inspect_nodes(self._plans, self._surroundings)
+        if private:
+            self._warm_up()
         # Retries are made here rather than by Ray, so that the user hears of them.
         self._run_task = ray.remote(max_retries=0, max_calls=0)(worker.run_task)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
@@ -149,6 +154,18 @@ class RayExecutor(ExitStack):
             num_cpus=0, scheduling_strategy=here, max_restarts=-1, max_task_retries=-1
         ).remote()
         self.callback(self._cancel_all)
+
+    def _warm_up(self) -> None:
+        import ray
+
+        from plait.services import worker
+
+        for planned in self._plans[0].steps.values():
+            if starting_variables(planned) and planned.step.team_size() == 1:
+                warm = ray.remote(num_cpus=0, max_retries=0, **_process_for(planned))
+                backend = planned.setting.backend
+                self._warming = warm(worker.warm_up).remote(self._surroundings, backend)
+                return
 
     def _enqueue(self, attempt: _Attempt) -> None:
         if attempt.task.planned.step.team_size() > 1:
@@ -196,14 +213,19 @@ class RayExecutor(ExitStack):
         order = worker.Order(self._surroundings, threads, task.key.digest, packed, self._mailbox)
         if (workers := planned.step.team_size()) > 1:
             nccl = planned.setting.backend.name == "cuda"
-            launch = training.Launch(uuid.uuid4().hex, workers, attempt.request, nccl)
+            variables = starting_variables(planned)
+            launch = training.Launch(uuid.uuid4().hex, workers, attempt.request, nccl, variables)
             ref = self._run_team.options(name=planned.name).remote(order, launch)
             attempt = replace(attempt, launch=launch)
         else:
             request = dict(attempt.request)
             options = {"num_cpus": request.pop("CPU"), "num_gpus": request.pop("GPU", 0)}
             options["memory"] = request.pop("memory", 0)
-            run = self._run_task.options(name=planned.name, resources=request, **options)
+            if (process := _process_for(planned)) and self._warming:
+                # Otherwise Ray would start another process, and a cold one.
+                ray.wait([self._warming], timeout=_WARM_UP_SECONDS)
+                self._warming = None
+            run = self._run_task.options(name=planned.name, resources=request, **options, **process)
             ref = run.remote(order)
         self._running[ref] = attempt
 
@@ -243,3 +265,8 @@ class RayExecutor(ExitStack):
                 self._ended[attempt.launch.id] = time.monotonic()
         self._release_teams()
         ray.kill(self._mailbox)
+
+
+def _process_for(planned: PlannedStep) -> dict[str, Any]:
+    variables = starting_variables(planned)
+    return {"runtime_env": {"env_vars": variables}} if variables else {}

@@ -125,8 +125,12 @@ def _require_backends(plans: Sequence[Plan]) -> None:
 
 @contextmanager
 def _sigterm_interrupts() -> Iterator[None]:
+    terminated = False
+
     def interrupt(number: int, frame: FrameType | None) -> None:
-        raise Terminated
+        nonlocal terminated
+        terminated = True
+        raise KeyboardInterrupt
 
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -134,5 +138,9 @@ def _sigterm_interrupts() -> Iterator[None]:
     before = signal.signal(signal.SIGTERM, interrupt)
     try:
         yield
+    except KeyboardInterrupt:  # Ray's waits raise a plain one, whichever kind interrupted them.
+        if terminated:
+            raise Terminated from None
+        raise
     finally:
         signal.signal(signal.SIGTERM, before or signal.SIG_DFL)

@@ -41,6 +41,8 @@ class Launch:
     request: Mapping[str, float]
     """For each worker."""
     nccl: bool
+    variables: Mapping[str, str]
+    """Set before each worker's process starts."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,9 @@ def _trainer(order: Order, launch: Launch, scratch: str) -> Any:
             storage_path=scratch,
             failure_config=FailureConfig(max_failures=0, controller_failure_limit=0),
             # Also keeps Ray from reusing a process in which a framework has already started.
-            worker_runtime_env={"env_vars": {"OMP_NUM_THREADS": str(order.threads)}},
+            worker_runtime_env={
+                "env_vars": {**launch.variables, "OMP_NUM_THREADS": str(order.threads)}
+            },
         ),
     )
 

@@ -20,6 +20,7 @@ from plait.credentials import learn
 from plait.errors import PlaitError, StepError
 
 if TYPE_CHECKING:
+    from plait.backends.choice import BackendChoice
     from plait.pipelines.context import Event
     from plait.pipelines.execution import Task
     from plait.pipelines.store import Record
@@ -56,6 +57,7 @@ class Surroundings:
     def enter(self, threads: int) -> None:
         from plait.pipelines.user_code import import_modules
         from plait.services.privacy import silence
+        from plait.services.processes import keep_compiled_code
 
         silence()
         learn(self.credentials)
@@ -64,6 +66,7 @@ class Surroundings:
             sys.modules["torch"].set_num_threads(threads)
         if Path(self.folder).is_dir():
             os.chdir(self.folder)
+        keep_compiled_code()
         if self.expected:
             self.expected.verify()
         sys.path += [path for path in self.paths if path not in sys.path]
@@ -119,6 +122,16 @@ class Order:
         finally:
             if last_letter:
                 ray.get(last_letter)  # So that no event arrives after the result.
+
+
+def warm_up(surroundings: Surroundings, backend: BackendChoice) -> None:
+    """Import what a backend step will need, while the steps before it run in other processes."""
+    from plait.backends.selection import open_backend
+    from plait.pipelines.step import all_steps
+
+    surroundings.enter(threads=1)
+    all_steps()
+    open_backend(backend)
 
 
 def run_task(order: Order) -> Record | PlaitError:

@@ -136,7 +136,7 @@ class Budget:
     def _allows(self, settings: Training) -> bool:
         try:
             settings.check_shares(self.backend)
-            settings.layout.refuse_untested(self.backend, self.update, compiled=settings.compile)
+            settings.layout.refuse_untested(self.backend, self.update, compiled=settings.compiled)
         except InputError:
             return False
         return True

@@ -47,8 +47,8 @@ class Fit(Step, Training):
         check_feed(model, scored, data, TRAIN, *([VALIDATION] if self.eval_every else []))
         check_context(model, self.context, "train.context")
         for part in (update.measured, update.graph):
-            traits_of(setting.backend).refuse_unsupported(part, compiled=self.compile)
-        self.layout.refuse_untested(setting.backend, update, compiled=self.compile)
+            traits_of(setting.backend).refuse_unsupported(part, compiled=self.compiled)
+        self.layout.refuse_untested(setting.backend, update, compiled=self.compiled)
         self.check_shares(setting.backend)
         if self.checkpoint.source:
             with located("checkpoint.resume"):
@@ -86,7 +86,7 @@ class Fit(Step, Training):
             graph,
             update,
             arrays,
-            compiled=self.compile,
+            compiled=meter.settings.compiled,
             recompute=self.activation_checkpointing,
             team=context.team,
             strategy=self.strategy,

@@ -15,6 +15,7 @@ from plait.pipelines.data.batches import Batch, open_split
 from plait.pipelines.data.types import TRAIN, Dataset
 from plait.pipelines.models.model import Model
 from plait.pipelines.training.budget import GIB, Budget, open_axes
+from plait.pipelines.training.compiling import reason_not_to_compile
 from plait.pipelines.training.settings import Training
 
 FLOP_RATE = "train/flops_per_second"
@@ -47,8 +48,13 @@ class Meter:
         if settings.micro_batch_size == "auto":
             context.note(f"the micro-batch size is {rows}")
             settings = settings.model_copy(update={"micro_batch_size": rows})
+        if settings.compile == "auto" and backend.name != "xla":
+            ragged = bool(examples.padding) and not data.type.document
+            reason = reason_not_to_compile(budget, ragged=ragged)
+            context.note(f"not compiling: {reason}" if reason else "compiling: the run is long")
+            settings = settings.model_copy(update={"compile": not reason})
         self.settings = settings
-        """With a number in place of `auto`."""
+        """With a choice in place of each `auto`."""
         self._update, self._work = update, budget.worker.work.training
         self._predicted, self._peak = budget.memory(rows).peak, watch_peak(backend)
         self._clocks = time.process_time(), time.perf_counter()

@@ -45,7 +45,8 @@ class Training(Config):
     clip: PositiveFloat | None = None
     """The largest norm of the whole gradient."""
     precision: Precision = "fp32"
-    compile: bool = False
+    compile: bool | Literal["auto"] = "auto"
+    """`auto` compiles if the run is long enough to repay it. `xla` always compiles."""
     workers: PositiveInt = 1
     """Processes that each take a share of every batch."""
     strategy: Strategy = "ddp"
@@ -70,6 +71,11 @@ class Training(Config):
     def fixed_micro_batch(self) -> int | None:
         """None where it is the whole batch, or is still to be chosen."""
         return None if self.micro_batch_size == "auto" else self.micro_batch_size
+
+    @property
+    def compiled(self) -> bool:
+        """False while it is still to be chosen."""
+        return self.compile is True
 
     @property
     def layout(self) -> Layout:

@@ -97,7 +97,7 @@ class App:
         if found := re.search(r"Could not override '([^']+)'\.\s+To append", text):
             key, keys = found[1], _keys_beside(error.__cause__)
             hint = suggest(key.rpartition(".")[2], keys) or f"to add a new key, write +{key}=..."
-            return InputError("unknown key", place=key, hint=hint)
+            return _replaces_section(key) or InputError("unknown key", place=key, hint=hint)
         if found := re.search(r"Could not find '(\w+)/([^']+)'", text):
             options = self.hydra.config_loader.get_group_options(found[1])
             hint = suggest(found[2], options) or f"choose from: {', '.join(options)}"
@@ -180,13 +180,18 @@ def _refuse_lost(override: str, unused: frozenset[str]) -> None:
     key = re.split(r"[=@]", override.lstrip("+"))[0]
     if key.split(".")[0] in unused:
         raise InputError(f"no step of this pipeline uses `{key.split('.')[0]}`", place=key)
+    if refusal := _replaces_section(key):
+        raise refusal
+
+
+def _replaces_section(key: str) -> InputError | None:
     if found := re.match(r"steps\.([^.]+)\.base\.(.+)", key):
         hint = f"write +steps.{found[1]}.config.{found[2]}=..."
-        raise InputError("this would replace the step's whole base", place=key, hint=hint)
+        return InputError("this would replace the step's whole base", place=key, hint=hint)
     if found := re.match(r"train\.((optimizer|checkpoint)\..+)", key):
-        raise InputError(
-            f"this would replace all of `{found[2]}`", place=key, hint=f"set {found[1]}"
-        )
+        hint = f"set {found[1]}"
+        return InputError(f"this would replace all of `{found[2]}`", place=key, hint=hint)
+    return None
 
 
 def _keys_beside(error: BaseException | None) -> list[str]:

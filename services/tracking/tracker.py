@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 _PARAMS_A_BATCH, _METRICS_A_BATCH = 100, 900
+# Each write takes a core from training on this machine for a moment, whatever its size.
+_SECONDS_BETWEEN_WRITES = 3
 DESCRIPTION_TAG = "mlflow.note.content"
 
 
@@ -48,6 +50,7 @@ class Tracker(Observer):
         self._tags: deque[tuple[str, str]] = deque()
         self._latest: dict[str, tuple[int, float]] = {}
         self._logged: set[str] = set()
+        self._next_write = 0.0
         self._run = writer.submit(lambda client: self._open(client, trial))
 
     def on_launch(self, trial: Trial) -> None:
@@ -55,9 +58,12 @@ class Tracker(Observer):
 
     def on_event(self, trial: Trial, name: str, event: Event) -> None:
         if isinstance(event, Metrics) and event.step is not None:
-            self._log(event.values, event.step)
+            self._gather(event.values, event.step)
         elif isinstance(event, Facts):
             self._tag(name, event.values)
+        if self._points and time.monotonic() > self._next_write:
+            self._next_write = time.monotonic() + _SECONDS_BETWEEN_WRITES
+            self._write(self._flush)
 
     def on_state(self, trial: Trial, name: str) -> None:
         step, record = trial.result.steps[name], trial.records.get(name)
@@ -70,11 +76,11 @@ class Tracker(Observer):
             if record.attachments and step.path:
                 at = f"{step.path}/{ATTACHMENTS}"
                 self._write(lambda client, run: client.log_artifacts(run, str(fetch(at)), name))
-        self._tag(name, {key: value for key, value in tags.items() if value})
         for key, value in trial.result.metrics.items() if record else ():
             if key not in self._logged:
                 self._logged.add(key)
-                self._log_result(key, value)
+                self._gather_result(key, value)
+        self._tag(name, {key: value for key, value in tags.items() if value})
 
     def on_end(self, trial: Trial) -> None:
         self._describe(trial)
@@ -128,18 +134,17 @@ class Tracker(Observer):
         self._tags.append((DESCRIPTION_TAG, fitted(describe(trial))))
         self._write(self._flush)
 
-    def _log_result(self, key: str, value: float) -> None:
+    def _gather_result(self, key: str, value: float) -> None:
         """MLflow shows the point at the highest step, so a result must be its series' last."""
         update, last = self._latest.get(key, (-1, None))
         if value != last:
-            self._log({key: value}, update + 1)
+            self._gather({key: value}, update + 1)
 
-    def _log(self, values: Mapping[str, float], update: int) -> None:
+    def _gather(self, values: Mapping[str, float], update: int) -> None:
         now = int(time.time() * 1000)
         for key, value in values.items():
             self._latest[key] = update, value
             self._points.append((valid_key(key), value, now, update))
-        self._write(self._flush)
 
     def _tag(self, step: str, tags: Mapping[str, str]) -> None:
         self._tags += [(valid_key(f"steps.{step}.{k}"), fitted(v)) for k, v in tags.items()]

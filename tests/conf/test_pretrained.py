@@ -16,6 +16,7 @@ from plait.errors import InputError
 from plait.pipelines.models.sources import locate
 from plait.pipelines.plan import compile_plan
 from plait.pipelines.runs import RunResult
+from plait.pipelines.store import store_at
 from tests.launching import TEXT, TINY, run_inline, states
 from tests.pipelines.data.steps import jsonl
 from tests.pipelines.models.twins import CONTEXT, byte_tokenizer, save_twin
@@ -43,7 +44,7 @@ def test_lora_lowers_perplexity_and_its_export_scores_the_same(folder):
     held_out = TEXT[-len(TEXT) // 10 :]
     assert after < before == pytest.approx(perplexity(twin, held_out, 16), rel=1e-5)
 
-    RunResult("finished", run_id := "a" * 32, steps=result.steps).save()
+    RunResult("finished", run_id := "a" * 32, steps=result.steps).save(store_at())
     assert main(["export", run_id, "--out", "merged"]) == 0
     merged = transformers.AutoModelForCausalLM.from_pretrained("merged")
     assert after == pytest.approx(perplexity(merged, held_out, 16), rel=1e-5)
@@ -116,11 +117,11 @@ def test_the_sample_can_be_left_out(folder):
 
 def test_a_run_whose_trained_model_is_missing_does_not_give_the_untrained_one(folder):
     steps = run_inline(*TINY).result.steps
-    RunResult("finished", run_id := "b" * 32, steps=steps).save()
+    RunResult("finished", run_id := "b" * 32, steps=steps).save(store_at())
     assert locate(run_id).model().updates == 10
     for path, cause in ((str(folder / "pruned"), "no longer in the cache"), (None, "not finish")):
         steps["train"].path = path
-        RunResult("failed", run_id, steps=steps).save()
+        RunResult("failed", run_id, steps=steps).save(store_at())
         with pytest.raises(InputError, match=cause):
             locate(run_id)
 

@@ -175,7 +175,8 @@ def test_a_cached_rerun_stays_light_and_copies_no_weights(runs):
     command = [sys.executable, "-c", script, *TOPICS, "tracking.register_as=topics"]
     run_id, *heavy = subprocess.check_output(command, text=True).split()
     assert heavy == []
-    logged = Path(runs.client.download_artifacts(run_id, "model/model.safetensors"))
+    artifacts = runs.client.get_run(run_id).info.artifact_uri.removeprefix("file://")
+    logged = Path(artifacts, "model/model.safetensors")
     assert logged.samefile(Path(runs.classifier["steps"]["train"]["path"], "model.safetensors"))
     assert load(f"runs:/{run_id}/model").predict(["123 123 123"])["label"].tolist() == ["=1+1"]
     assert len(runs.client.search_model_versions("name = 'topics'")) == 1

@@ -1,0 +1,30 @@
+"""The environment that makes a backend step's process quick."""
+
+from __future__ import annotations
+
+import os
+import platform
+
+from plait.pipelines.home import home
+from plait.pipelines.plan import PlannedStep
+
+# By default glibc gives each update's tensors back to the system, and faults them in again.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(512 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(2 * 2**30),
+    "MALLOC_ARENA_MAX": "1",  # The other arenas unmap their heaps whatever the thresholds.
+}
+
+
+def starting_variables(planned: PlannedStep) -> dict[str, str]:
+    """Read only as a process starts. Ray keeps such a process for tasks that ask for the same."""
+    if not (planned.step.uses_backend and planned.setting.backend.device_kind == "cpu"):
+        return {}
+    return {name: os.environ.get(name, value) for name, value in _KEEP_FREED_MEMORY.items()}
+
+
+def keep_compiled_code() -> None:
+    """Call it before a framework is imported. Machine code fits only the host that made it."""
+    folder = home() / "compiled" / platform.node()
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder / "torch"))
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder / "jax"))
