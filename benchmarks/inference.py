@@ -8,7 +8,10 @@ from tempfile import mkdtemp
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM
 
+from benchmarks.agreement import perplexity
 from benchmarks.timing import Bench, seconds
 from plait.backends.choice import BackendChoice
 from plait.backends.selection import open_backend
@@ -29,8 +32,6 @@ def _run(bench: Bench, op: str, config: dict[str, Any], **inputs: Artifact) -> A
 
 
 def tokenize(bench: Bench) -> None:
-    from tokenizers import Tokenizer
-
     text, large = bench.text.read_text(), bench.folder / "large.txt"
     large.write_text(text * (MEGABYTES * 10**6 // len(text)))
     data = _run(bench, "data.huggingface", {"path": str(large), "validation_fraction": 0})
@@ -49,8 +50,6 @@ def tokenize(bench: Bench) -> None:
 
 
 def distilgpt2(bench: Bench) -> None:
-    from transformers import AutoModelForCausalLM
-
     (short := bench.folder / "short.txt").write_text(bench.text.read_text()[:20_000])
     model = _run(bench, "model.build", {"source": MODEL})
     data = _run(bench, "data.huggingface", {"path": str(short), "validation_fraction": 1})
@@ -58,12 +57,8 @@ def distilgpt2(bench: Bench) -> None:
     source = locate(str(model.path))
     ids = torch.tensor(source.codec.encode([short.read_text()])[0])
 
-    @torch.no_grad()
     def score() -> None:
-        theirs = AutoModelForCausalLM.from_pretrained(MODEL)
-        for inputs, targets in zip(ids[:-1].split(256), ids[1:].split(256), strict=True):
-            logits = theirs(inputs[None], use_cache=False).logits[0]
-            torch.nn.functional.cross_entropy(logits, targets)
+        perplexity(AutoModelForCausalLM.from_pretrained(MODEL), ids, 256)
 
     plait = partial(_run, bench, "bench.evaluate", {"context": 256}, model=model, data=tokens)
     contenders = {"Plait": seconds(plait), "transformers": seconds(score)}

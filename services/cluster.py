@@ -15,7 +15,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest.mock import patch
 
 import psutil
 
@@ -177,6 +176,8 @@ def _only_what_tasks_need() -> Iterator[None]:
 
     They take most of the time that Ray needs to start. If a release renames one, it just starts.
     """
+    from unittest.mock import patch
+
     from ray._private import node, utils
 
     with ExitStack() as patches:

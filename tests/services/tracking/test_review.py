@@ -277,6 +277,7 @@ def page(server):
 
 def test_the_dashboard_renders_charts_and_pictures(runs, server, page):
     def visit(result, tab):
+        page.goto("about:blank")  # A change of the fragment alone keeps the selected artifact.
         page.goto(f"{table}/{result['run_id']}/{tab}?{layout}")
 
     def artifact(result, path, selector):
