@@ -74,6 +74,10 @@ class Backend(ABC):
         """The length to pad a ragged batch to. A backend that compiles each shape rounds it up."""
         return length
 
+    def limit_threads(self, most: int | None) -> int | None:
+        """Gives how many the process now uses, or None if that has no bearing on results."""
+        return None
+
     def feed(self, graph: Graph, arrays: Mapping[str, NDArray[Any]]) -> dict[str, Array]:
         """Place those of the arrays that the graph takes, in the types that it takes them in."""
         sources = graph.sources

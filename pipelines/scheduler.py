@@ -14,8 +14,10 @@ from plait.pipelines.context import Event
 from plait.pipelines.execution import Task
 from plait.pipelines.keys import key_of
 from plait.pipelines.plan import Plan
+from plait.pipelines.step import Step
 from plait.pipelines.store import Record, Store
 from plait.pipelines.store.volume import StoreError
+from plait.pipelines.training.settings import Training
 from plait.pipelines.trial import Trial
 
 
@@ -130,7 +132,9 @@ class Scheduler:
         self.executor.start()
         for observer in trial.observers:
             observer.on_launch(trial)
-        rivals = sum(map(_foremost_backend_steps, self.trials)) if heavy else 0
+        # Training keeps its share to the end, so it gives none up to a short step beside it.
+        kind = Training if isinstance(task.planned.step, Training) else Step
+        rivals = sum(_foremost_backend_steps(each, kind) for each in self.trials) if heavy else 0
         self.executor.submit(replace(task, run_id=trial.result.run_id), rivals)
         self._waiting[task.key.digest] = [(trial, name)]
 
@@ -141,8 +145,8 @@ class Scheduler:
                 self._ready.append((trial, later))
 
 
-def _foremost_backend_steps(trial: Trial) -> int:
-    """How many of its unfinished backend steps wait for no other such step."""
+def _foremost_backend_steps(trial: Trial, kind: type) -> int:
+    """How many of its unfinished backend steps of a kind wait for no other backend step."""
     behind: set[str] = set()
     count = 0
     for name, planned in trial.plan.steps.items():
@@ -150,5 +154,5 @@ def _foremost_backend_steps(trial: Trial) -> int:
             behind.add(name)
         elif planned.step.uses_backend and trial.result.steps[name].state in ("waiting", "running"):
             behind.add(name)
-            count += 1
+            count += isinstance(planned.step, kind)
     return count

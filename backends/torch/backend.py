@@ -42,6 +42,13 @@ class TorchBackend(Backend):
         dtype = torch.float32 if array.dtype == torch.bfloat16 else array.dtype
         return array.detach().to("cpu", dtype, copy=True).contiguous().numpy()
 
+    def limit_threads(self, most: int | None) -> int | None:
+        if self.target.type != "cpu":
+            return None
+        if most and most < torch.get_num_threads():
+            torch.set_num_threads(most)
+        return torch.get_num_threads()
+
     def load(self, lowered: Graph, gradient: Gradient | None = None) -> Executable:
         module = build_module(lowered)
         name_of = {value: name for name, value in lowered.sources.items()}

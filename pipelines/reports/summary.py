@@ -24,20 +24,24 @@ _HEADLINES = ("accuracy", "f1", "perplexity", "bits_per_byte", "loss")
 
 
 def run_name(plan: Plan, overrides: Sequence[str]) -> str:
-    """As in `char_lm lr=0.003 seed=2`. Where not all fit, those that were typed last do."""
+    """As in `char_lm lr=0.003 seed=2`.
+
+    Where not all fit, the data's go first, since the dashboard shows the data set beside the name,
+    and then those that were typed first.
+    """
     given = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
     telling = {key: value for key, value in given.items() if not PLUMBING.match(key)}
-    words: list[str] = []
-    for key, short in reversed(_shortened(telling).items()):
-        value = scrub(telling[key], key.rpartition(".")[2])
+    words: dict[str, str] = {}
+    for key, short in _shortened(telling).items():
+        value = scrub(telling[key], key.rpartition(".")[2]).rstrip("/").rpartition("/")[2]
         value = value if len(value) <= _VALUE_LENGTH else f"…{value[1 - _VALUE_LENGTH :]}"
-        word = f"{short}={value}" if value else short
-        if words and len(" ".join([word, *words])) > _NAME_LENGTH:
-            words.append("…")
-            break
-        words.append(word)
+        words[key] = f"{short}={value}" if value else short
+    for key in sorted(words, key=lambda key: not key.startswith("data."))[:-1]:
+        if len(" ".join(words.values())) > _NAME_LENGTH:
+            del words[key]
     origin = plan.manifest.tracking.relaunch_of
-    return " ".join([plan.name, *([f"from={origin[:8]}"] if origin else []), *reversed(words)])
+    marks = [*([f"from={origin[:8]}"] if origin else []), *["…"] * (len(words) < len(telling))]
+    return " ".join([plan.name, *marks, *words.values()])
 
 
 def sweep_name(sweep: Sweep) -> str:

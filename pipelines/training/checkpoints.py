@@ -33,6 +33,8 @@ class Position(Config):
     optimizer: str
     best_loss: float | None = None
     """The validation loss of the model in the `best` folder."""
+    threads: int | None = None
+    """Of a run that is not finished, if their number decides how its sums are rounded."""
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,8 @@ class Loop:
         self.throughput = Throughput()
         self.best_loss: float | None = None
         self.saved = start.path if start else None
+        # With more CPUs free than it first had, it must still reach the same bits.
+        self.threads = backend.limit_threads(start.position.threads if start else None)
 
     def run(self) -> None:
         settings, total, output = self.settings, self.settings.steps, self.context.output
@@ -186,7 +188,9 @@ class Loop:
             self.context.checkpointed()
 
     def _write(self, folder: Path, arrays: Arrays, update: int, best: Path) -> None:
-        position = self.end.model_copy(update={"update": update, "best_loss": self.best_loss})
+        threads = self.threads if update < self.settings.steps else None
+        reached = {"update": update, "best_loss": self.best_loss, "threads": threads}
+        position = self.end.model_copy(update=reached)
         kept = best if best.exists() else None
         checkpoints.write_checkpoint(
             folder, self.model.type, arrays, position, self.model.path, kept

@@ -26,7 +26,10 @@ def test_a_name_says_what_differs(folder):
             "data.seed=1 train.batch_size=2 bench.batch_size=4"
         ),
         "+data.token=abc ~steps.sample": "token=*** ~steps.sample",
-        "data.path=/a/very/long/way/to/the/corpus.txt": "path=…g/way/to/the/corpus.txt",
+        "data.path=/a/very/long/way/to/the/corpus.txt": "path=corpus.txt",
+        "model.source=owner/gpt2 data.path=wikitext2-test.txt bench.context=256 backend=xla": (
+            "… source=gpt2 bench.context=256 backend=xla"
+        ),
         " ".join(f"+k{n}.key{n}=12345" for n in range(9)): (
             "… key4=12345 key5=12345 key6=12345 key7=12345 key8=12345"
         ),

@@ -62,6 +62,22 @@ def test_a_stopped_run_goes_on_to_the_same_bits(folder, monkeypatch, rows):
     assert not list(folder.glob("other/store/checkpoints/*"))
 
 
+def test_a_run_that_finds_more_cpus_on_its_return_keeps_its_threads(folder, monkeypatch):
+    import torch
+
+    before, wide = torch.get_num_threads(), [*RANDOM, "model.width=128", "train.batch_size=32"]
+    try:
+        torch.set_num_threads(1)
+        alone = weights(run_inline(*wide))
+        monkeypatch.setenv("PLAIT_HOME", str(folder / "other"))
+        stop_at(4, monkeypatch, *wide)
+        torch.set_num_threads(2)
+        assert weights(run_inline(*wide)) == alone
+        assert torch.get_num_threads() == 1
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_a_damaged_checkpoint_is_passed_over_for_the_one_before(folder, monkeypatch):
     stop_at(8, monkeypatch, *RANDOM)
     (newest,) = folder.glob(".plait/store/checkpoints/*/update-000000007/optimizer.safetensors")
