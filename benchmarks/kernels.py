@@ -20,7 +20,7 @@ from plait.ops.registry import find_op
 
 _ROWS, _IMAGES, _HEADS = (8, 256, 384), (16, 64, 32, 32), (4, 6, 256, 64)
 _CALLS = {
-    "projection.linear": ([_ROWS], {"out_features": 384}),
+    "projection.linear": ([(12, 64, 128)], {"out_features": 512}),
     "attention.sdpa": ([_HEADS] * 3, {"causal": True}),
     "attention.flash": ([_HEADS] * 3, {"causal": True}),
     "attention.gqa": ([_HEADS, *[(4, 2, 256, 64)] * 2], {"causal": True}),

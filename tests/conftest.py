@@ -8,8 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from plait.services.privacy import environment, silence
+
 ROOT = Path(__file__).parent.parent
 
+silence()  # Some tests import MLflow or the hub's libraries themselves.
 # Two test processes share two cores, and threads that spin while they wait would starve them.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # On tiny arrays XLA's time is all machine-code generation, and this makes that three times quicker.
@@ -28,7 +31,6 @@ def real_data():
 @pytest.fixture(scope="session")
 def _empty_database(tmp_path_factory):
     """Creating MLflow's tables takes seconds, and copying them does not."""
-    from plait.services.privacy import environment
     from plait.services.tracking.client import open_client
 
     folder = tmp_path_factory.mktemp("database")

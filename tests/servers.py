@@ -129,9 +129,7 @@ def postgres_server():
 
 @contextmanager
 def mlflow_server(database):
-    from plait.services.privacy import silence
 
-    silence()
     with tempfile.TemporaryDirectory(prefix="mlflow-") as name:
         uri = f"http://127.0.0.1:{(port := free_port())}"
         command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}"]

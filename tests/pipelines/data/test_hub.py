@@ -52,7 +52,6 @@ def test_a_folder_with_a_card_keeps_its_splits_and_class_names(steps, tmp_path):
 
 
 def test_a_saved_data_set_is_read(steps, tmp_path):
-    hub.silence_telemetry()
     import datasets
 
     datasets.Dataset.from_dict({"text": ["a", "b"]}).save_to_disk(tmp_path / "saved")

@@ -11,7 +11,6 @@ from PIL import Image
 from scipy.io import wavfile
 
 from plait.errors import InputError
-from plait.pipelines import hub
 from plait.pipelines.data.batches import open_split
 from plait.pipelines.step import find_step
 from tests.pipelines.data.steps import rows
@@ -115,7 +114,6 @@ def test_parquet_and_hub_columns(steps):
         first(read(steps, "audio", "t.parquet", audio="clip")), TONE, atol=1e-7
     )
 
-    hub.silence_telemetry()
     import datasets
 
     features = {
