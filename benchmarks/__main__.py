@@ -13,6 +13,7 @@ from benchmarks.timing import Bench
 ROWS = {
     "small": "training",
     "wide": "training",
+    "profile": "update",
     "whole": "commands",
     "sweep": "commands",
     "launch": "commands",

@@ -48,6 +48,10 @@ def whole(bench: Bench) -> None:
             "the plain script": seconds(partial(bench.peer, "torch_loop", "--evaluate")),
         },
     )
+    found = bench.plait()["metrics"]
+    print(
+        f"\nIts loss is {found['validation/loss']:.4f}, on {found['validation/count']:,} targets."
+    )
 
 
 def sweep(bench: Bench) -> None:

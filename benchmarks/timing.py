@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks.peers.recipe import SHAPES
+
 Contenders = Mapping[str, Callable[[], float]]
 
 
@@ -27,6 +29,9 @@ class Bench:
     def env(self) -> dict[str, str]:
         paths = {"PYTHONPATH": Path(__file__).parents[1], "PLAIT_HOME": self.folder / "home"}
         return {**os.environ, **{name: str(path) for name, path in paths.items()}}
+
+    def vocab(self, shape: str) -> int:
+        return SHAPES[shape].vocab or len(set(self.text.read_text()))
 
     def python(self, *arguments: object) -> str:
         command = [sys.executable, *map(str, arguments)]
@@ -51,15 +56,18 @@ class Bench:
         return next(json.loads(x)["tokens_per_second"] for x in lines if "tokens_per_second" in x)
 
     def compare(self, title: str, unit: str, contenders: Contenders) -> dict[str, float]:
-        """Print each figure, and its ratio to the last contender's in the same round."""
+        """Print each median, and its speed against the last contender's in the same round."""
         figures: dict[str, list[float]] = {name: [] for name in contenders}
         for round in range(self.rounds):
             for name in list(contenders)[:: -1 if round % 2 else 1]:
                 figures[name].append(contenders[name]())
         *_, (baseline, reference) = figures.items()
-        print(f"\n### {title}\n\n| | {unit} | Ratio to {baseline} | Range |\n|---|---|---|---|")
+        print(
+            f"\n### {title}\n\n| | {unit} | Speed against {baseline} | Range |\n|---|---|---|---|"
+        )
         for name, own in figures.items():
-            ratios = [a / b for a, b in zip(own, reference, strict=True)]
+            pairs = zip(own, reference, strict=True)
+            ratios = [b / a if unit == "Seconds" else a / b for a, b in pairs]
             middle = f"{statistics.median(own):,.{2 if max(own) < 100 else 0}f}"
             spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
             print(f"| {name} | {middle} | {statistics.median(ratios):.2f} | {spread} |", flush=True)

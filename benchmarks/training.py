@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from functools import partial
 
-import torch
-
 from benchmarks.peers.recipe import SHAPES
-from benchmarks.timing import Bench, seconds
+from benchmarks.timing import Bench
+from benchmarks.update import matmul_rate
 
 
 def small(bench: Bench) -> None:
@@ -16,13 +15,6 @@ def small(bench: Bench) -> None:
 
 def wide(bench: Bench) -> None:
     _against_peers(bench, "wide", steps=10)
-
-
-def matmul_rate(device: str = "cpu") -> float:
-    """FLOPs a second on large square matrices: the limit for any of the contenders."""
-    size, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
-    x = torch.randn(size, size, dtype=dtype, device=device)
-    return 2 * size**3 / min(seconds(lambda: float((x @ x)[0, 0]))() for _ in range(10))
 
 
 def overrides_for(shape: str, steps: int) -> list[str]:
@@ -58,6 +50,6 @@ def _against_peers(bench: Bench, shape: str, steps: int) -> None:
             "eager PyTorch": partial(peer, "torch_loop"),
         },
     )
-    vocab = SHAPES[shape].vocab or len(set(bench.text.read_text()))
+    vocab = bench.vocab(shape)
     reached, limit = rates["Plait"] * SHAPES[shape].flops_per_token(vocab), matmul_rate()
     print(f"\nPlait runs at {reached / limit:.0%} of the matmul rate of {limit / 1e9:.0f} GFLOP/s.")

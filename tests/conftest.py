@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,11 @@ from plait.services.privacy import environment, silence
 ROOT = Path(__file__).parent.parent
 
 silence()  # Some tests import MLflow or the hub's libraries themselves.
+with suppress(ImportError):
+    # optax's logger would hold pytest's captured stream, and close it when Ray sets logging up.
+    import absl.logging
+
+    absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
 # Two test processes share two cores, and threads that spin while they wait would starve them.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # On tiny arrays XLA's time is all machine-code generation, and this makes that three times quicker.
