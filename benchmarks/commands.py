@@ -48,10 +48,8 @@ def whole(bench: Bench) -> None:
             "the plain script": seconds(partial(bench.peer, "torch_loop", "--evaluate")),
         },
     )
-    found = bench.plait()["metrics"]
-    print(
-        f"\nIts loss is {found['validation/loss']:.4f}, on {found['validation/count']:,} targets."
-    )
+    loss, count = map(bench.plait()["metrics"].get, ("validation/loss", "validation/count"))
+    print(f"\nPlait's validation loss is {loss:.4f}, over {count:,} targets.")
 
 
 def sweep(bench: Bench) -> None:

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 
 silence()  # Some tests import MLflow or the hub's libraries themselves.
 with suppress(ImportError):
-    # optax's logger would hold pytest's captured stream, and close it when Ray sets logging up.
+    # optax's logger would hold pytest's captured stream, and close it when Hydra sets logging up.
     import absl.logging
 
     absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
@@ -25,6 +25,11 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault(
     "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
 )
+
+
+def pytest_collection_modifyitems(items):
+    """The long tests of real clusters go first, so that no process ends up with one alone."""
+    items.sort(key=lambda item: not item.path.is_relative_to(ROOT / "tests/services"))
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -50,7 +51,7 @@ class Tracker(Observer):
         self._tags: deque[tuple[str, str]] = deque()
         self._latest: dict[str, tuple[int, float]] = {}
         self._logged: set[str] = set()
-        self._next_write = 0.0
+        self._next_write: threading.Timer | None = None
         self._run = writer.submit(lambda client: self._open(client, trial))
 
     def on_launch(self, trial: Trial) -> None:
@@ -61,9 +62,10 @@ class Tracker(Observer):
             self._gather(event.values, event.step)
         elif isinstance(event, Facts):
             self._tag(name, event.values)
-        if self._points and time.monotonic() > self._next_write:
-            self._next_write = time.monotonic() + _SECONDS_BETWEEN_WRITES
-            self._write(self._flush)
+        if self._points and not self._next_write:
+            self._next_write = timer = threading.Timer(_SECONDS_BETWEEN_WRITES, self._write_series)
+            timer.daemon = True
+            timer.start()
 
     def on_state(self, trial: Trial, name: str) -> None:
         step, record = trial.result.steps[name], trial.records.get(name)
@@ -145,6 +147,10 @@ class Tracker(Observer):
         for key, value in values.items():
             self._latest[key] = update, value
             self._points.append((valid_key(key), value, now, update))
+
+    def _write_series(self) -> None:
+        self._next_write = None
+        self._write(self._flush)
 
     def _tag(self, step: str, tags: Mapping[str, str]) -> None:
         self._tags += [(valid_key(f"steps.{step}.{k}"), fitted(v)) for k, v in tags.items()]

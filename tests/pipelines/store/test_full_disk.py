@@ -29,7 +29,7 @@ for full_at, room in ((4, 0), (6, 12_000), (10, 30_000)):
     filler.unlink()
 Loop._update = update
 record = run_inline(*run, "store=disk/store").records["train"]
-print("note:", record.notes[0])
+print("note:", *record.notes)
 assert record.files["model.safetensors"] == expected
 """
 

@@ -74,7 +74,7 @@ def test_other_machines_go_on_from_checkpoints_to_the_same_bits(store, move):
 
     move()
     third = run_inline(*run)
-    assert "8" in third.records["train"].notes[0]
+    assert "going on from update 8" in third.records["train"].notes
     assert weights(third) == weights(undisturbed)
     assert series(third, "train/loss") == series(undisturbed, "train/loss")
     assert third.result.steps["train"].path == f"{store.location}/artifacts/{key}"
