@@ -33,10 +33,10 @@ class Bench:
     def vocab(self, shape: str) -> int:
         return SHAPES[shape].vocab or len(set(self.text.read_text()))
 
-    def python(self, *arguments: object) -> str:
+    def python(self, *arguments: object, **variables: str) -> str:
         command = [sys.executable, *map(str, arguments)]
         done = subprocess.run(
-            command, cwd=self.folder, env=self.env, capture_output=True, text=True
+            command, cwd=self.folder, env=self.env | variables, capture_output=True, text=True
         )
         if done.returncode:
             raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")

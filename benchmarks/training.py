@@ -10,11 +10,11 @@ from benchmarks.update import matmul_rate
 
 
 def small(bench: Bench) -> None:
-    _against_peers(bench, "small", steps=150)
+    _against_peers(bench, "small", steps=120)
 
 
 def wide(bench: Bench) -> None:
-    _against_peers(bench, "wide", steps=10)
+    _against_peers(bench, "wide", steps=8)
 
 
 def overrides_for(shape: str, steps: int) -> list[str]:

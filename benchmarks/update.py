@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -21,6 +22,7 @@ from plait.ops.assembly import build_graph
 from plait.ops.spec import ModelSpec
 from plait.ops.types import Precision
 from plait.ops.update import OptimizerSpec, build_update
+from plait.services.processes import KEEP_FREED_MEMORY
 
 _KINDS = {"Matmuls": "::mm", "Attention": "attention", "GELU": "gelu", "AdamW": "adamw"}
 
@@ -53,10 +55,15 @@ def matmul_rate(device: str = "cpu") -> float:
 
 
 def profile(bench: Bench) -> None:
+    """In a process that is started as a worker is."""
+    print(bench.python("-m", __name__, bench.vocab("small"), **KEEP_FREED_MEMORY), end="")
+
+
+def _print_shares(characters: int) -> None:
     print(f"\n### Shares of an update\n\n| Model | {' | '.join(_KINDS)} | The rest |")
     print("|---" * (len(_KINDS) + 2) + "|")
     for name, updates in (("small", 50), ("wide", 5)):
-        shape, vocab = SHAPES[name], bench.vocab(name)
+        shape, vocab = SHAPES[name], SHAPES[name].vocab or characters
         learner = open_gpt(shape, vocab, "cpu", "fp32", compiled=False)
         step_on_noise(learner, shape, vocab, 0)
         with torch.profiler.profile() as profiler, torch.profiler.record_function("Python"):
@@ -67,3 +74,7 @@ def profile(bench: Bench) -> None:
             kind = next((kind for kind, word in _KINDS.items() if word in event.key), "rest")
             times[kind] += event.self_cpu_time_total
         print(f"| {name} | {' | '.join(f'{t / times.total():.0%}' for t in times.values())} |")
+
+
+if __name__ == "__main__":
+    _print_shares(int(sys.argv[1]))

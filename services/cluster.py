@@ -26,8 +26,10 @@ _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False
 # Tasks pass small handles, never data.
 _OBJECT_STORE_BYTES = 200 * 2**20
 _CONNECT_SECONDS = 10
-# Nothing reads these reports, and whatever wakes a process stalls all threads of a step on the CPU.
-_NO_REPORTS = {
+# Whatever interrupts one thread of a step on the CPU stalls them all. Nothing reads these reports,
+# and Ray would otherwise put its own processes ahead of the step's.
+_UNOBTRUSIVE = {
+    "RAY_worker_niceness": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_event_stats": "0",
@@ -146,7 +148,7 @@ def _private(settings: Cluster, folder: Path) -> Iterator[None]:
     processes: list[psutil.Process] = []
     try:
         with _session(
-            private_head(folder) | _NO_REPORTS,
+            private_head(folder) | _UNOBTRUSIVE,
             _only_what_tasks_need(),
             address="local",
             num_cpus=settings.cpus,

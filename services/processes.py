@@ -9,7 +9,7 @@ from plait.pipelines.home import home
 from plait.pipelines.plan import PlannedStep
 
 # By default glibc gives each update's tensors back to the system, and faults them in again.
-_KEEP_FREED_MEMORY = {
+KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(512 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(2 * 2**30),
     "MALLOC_ARENA_MAX": "1",  # The other arenas unmap their heaps whatever the thresholds.
@@ -20,7 +20,7 @@ def starting_variables(planned: PlannedStep) -> dict[str, str]:
     """Read only as a process starts. Ray keeps such a process for tasks that ask for the same."""
     if not (planned.step.uses_backend and planned.setting.backend.device_kind == "cpu"):
         return {}
-    return {name: os.environ.get(name, value) for name, value in _KEEP_FREED_MEMORY.items()}
+    return {name: os.environ.get(name, value) for name, value in KEEP_FREED_MEMORY.items()}
 
 
 def keep_compiled_code() -> None:
