@@ -108,7 +108,7 @@ class LiveTable(PlainLines):
         for name, step in self._trial.result.steps.items():
             detail = Table.grid(padding=(0, 1))
             if step.state == "running" and (pace := self._paces.get(name)):
-                bar = ProgressBar(pace.latest.total, pace.latest.done, width=12)
+                bar = ProgressBar(pace.latest.total, pace.latest.done, width=8)
                 detail.add_row(bar, Text(pace.words(), no_wrap=True))
             else:
                 detail.add_row(Text(_remark(step), "dim"))
