@@ -9,4 +9,5 @@ train:
   batch_size: 12
   clip: 1.0
   schedule: {kind: cosine, warmup: 100, final: 0.1}
-  eval_every: 1000
+  eval_every: 500
+  eval_examples: 240  # for the curve; the final score is over all of the held-out text

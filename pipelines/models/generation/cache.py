@@ -11,13 +11,13 @@ from plait.ops import tensor as T
 from plait.ops.catalogue.attention import gqa
 from plait.ops.expressions import resolve
 from plait.ops.graph import Graph, Site, members
+from plait.ops.mixing import mixer
 from plait.ops.passes import select
 from plait.ops.sizes import symbol
 from plait.ops.spec import InputSpec, NodeSpec
 from plait.ops.tracing import Proceed, tracer
 from plait.ops.types import TensorType
 from plait.pipelines.models.edits.rewrites import LowRank
-from plait.pipelines.models.generation.mixing import mixer
 from plait.pipelines.models.model import Model
 from plait.pipelines.models.templates import up_to
 

@@ -1,7 +1,7 @@
-"""Finds what in a graph lets one position of a sequence see another, or know its own place.
+"""Finds what in a graph lets one place along an axis see another, or know which place it is.
 
-Feeding a graph only the newest tokens is right exactly when nothing does, except for the ops that
-have been given a cache. The test is on primitives, so it covers a user's ops too.
+Where nothing does, the graph can be run on part of the axis: on the newest tokens, or on some rows
+of a batch. The test is on primitives, so it covers a user's ops too.
 """
 
 from __future__ import annotations
@@ -17,31 +17,31 @@ _WHOLE_AXES = ("iota", "conv", "conv_transpose", "fft", "solve", "grouped_matmul
 """Primitives whose shapes and `dim` do not show which axes they work along."""
 
 
-def mixer(graph: Graph, time: Size, trusted: Container[str]) -> Origin | None:
-    """The first op that the outputs need and that works along `time`, but for `trusted` paths."""
+def mixer(graph: Graph, length: Size, trusted: Container[str] = ()) -> Origin | None:
+    """The first op that the outputs need and that works along `length`, unless it is `trusted`."""
     live, found = set(graph.outputs.values()), None
     for node in reversed(list(nodes(graph.body))):
         if live.intersection(node.outputs):
             live.update(node.inputs)
-            if node.origin.path not in trusted and _mixes(node, time):
+            if node.origin.path not in trusted and _mixes(node, length):
                 found = node.origin
     return found
 
 
-def _mixes(node: Node, time: Size) -> bool:
+def _mixes(node: Node, length: Size) -> bool:
     def mentions(thing: object) -> bool:
-        return bool(re.search(rf"\b{time}\b", str(thing)))
+        return bool(re.search(rf"\b{length}\b", str(thing)))
 
     def axes(value: Value) -> list[int]:
         return [axis for axis, size in enumerate(value.shape) if mentions(size)]
 
-    timed = [value for value in (*node.inputs, *node.outputs) if axes(value)]
-    if not timed:
+    spanning = [value for value in (*node.inputs, *node.outputs) if axes(value)]
+    if not spanning:
         return any(mentions(attribute) for attribute in node.attributes.values())
     if node.operation.name in _WHOLE_AXES or not all(map(axes, node.outputs)):
         return True
-    if any([value.shape[axis] for axis in axes(value)] != [time] for value in timed):
+    if any([value.shape[axis] for axis in axes(value)] != [length] for value in spanning):
         return True
     if node.operation.name == "reshape":
-        return len({product(value.shape[: axes(value)[0]]) for value in timed}) > 1
+        return len({product(value.shape[: axes(value)[0]]) for value in spanning}) > 1
     return "dim" in node.attributes and node.attributes["dim"] in axes(node.inputs[0])
