@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from plait.ops.costs.inventory import count_parameters
 from plait.ops.costs.worker import Worker
@@ -31,9 +32,11 @@ def assert_true_costs(model, *, precision="fp32", recompute=False, accumulates=F
     assert memory.weights == sum(eager.given[name].nbytes for name in graph.variables)
     assert memory.gradients == sum(leaf.grad.nbytes for leaf in eager.leaves)
     assert memory.activations == pytest.approx(eager.saved(), rel=0.01)
-    # oneDNN's convolutions borrow buffers whose size depends on the processor.
+    # oneDNN borrows buffers whose size depends on the processor, and on some it takes over bf16
+    # matmuls. It stays on for convolutions, which would otherwise unfold their whole input.
     convolves = any(node.operation.name == "conv" for node in worker.lowered.body)
-    peak = eager.peak(accumulates=accumulates)
+    with torch.backends.mkldnn.flags(enabled=convolves, allow_tf32=None):
+        peak = eager.peak(accumulates=accumulates)
     assert passing.peak <= 1.1 * peak
     assert convolves or passing.peak >= 0.9 * peak
     return work, memory
