@@ -106,7 +106,7 @@ class Traits:
     """Whether it has activation checkpointing."""
     always_compiled: bool = False
     compile_break_even: float | None = None
-    """Compiling takes time for each node, and saves time on each element outside the matmuls.
+    """Compiling takes time for each node, and saves time on each element outside native kernels.
     These are the elements a node at which the two are even, if that is known."""
     compiler_modules: Sequence[str] = ()
     """What must be installed for it to compile."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,3 +21,20 @@ def trace_flat(function: Callable[..., Any], tensors: Sequence[Tensor]) -> Calla
     with torch.no_grad():
         trace = make_fx(function, tracing_mode="fake", pre_dispatch=True)
         return trace(*(tensor.detach() for tensor in tensors))
+
+
+def use_threads(count: int) -> None:
+    """Compute as if the process had been started with `OMP_NUM_THREADS=count`.
+
+    `torch.set_num_threads` also turns off MKL's dynamic mode for good. Each small product inside
+    the attention kernel is then set up for all threads, which doubles that kernel's time.
+    """
+    if count == torch.get_num_threads():
+        return
+    try:
+        library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
+        library.mkl_serv_set_num_threads(count)
+        library.MKL_Set_Num_Threads_Local(0)  # This thread follows the process again.
+        library.omp_set_num_threads(library.MKL_Get_Max_Threads())
+    except (OSError, AttributeError):  # A build without MKL, or for another system.
+        torch.set_num_threads(count)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.optim.adam import adam
 from plait.backends.interface import Backend, Result, derive_seed
 from plait.backends.interpreter import Frame, bind_sizes
 from plait.backends.learner import Checks, Learner, MicroBatches, Totals
+from plait.backends.torch.compiling import in_fixed_order
 from plait.backends.torch.modules import LayerModule, build_module, compile_layers, recompute_layers
 from plait.ops.catalogue import optimizers
 from plait.ops.graph import Arrays, Graph
@@ -36,6 +38,8 @@ class TorchLearner(Learner):
         name_of = {value: name for name, value in self.lowered.sources.items()}
         self._arguments = [name_of[value] for value in self.module.arguments]
         self._random = self.lowered.random
+        on_cpu = backend.traits.host_memory
+        self._in_order = in_fixed_order if self.compiled and on_cpu else nullcontext
 
         self._fused = backend.traits.updates_in_place(update)
         self._rules = None if self._fused else backend.compile(update.graph)
@@ -44,10 +48,11 @@ class TorchLearner(Learner):
             self._groups.setdefault(id(rule), []).append(name)
 
     def build(self, lowered: Graph) -> LayerModule:
-        """One module if that will do, so that the compiler sees the whole model."""
-        layers = lowered.layers if self.recompute else ()
+        """One module if that will do, since each costs a call."""
+        layers = lowered.layers if self.recompute or self.compiled else ()
         module = build_module(replace(lowered, layers=layers), self.parameters)
-        return recompute_layers(compile_layers(module) if self.compiled else module)
+        module = compile_layers(module) if self.compiled else module
+        return recompute_layers(module) if self.recompute else module
 
     def forward(self, batch: Mapping[str, NDArray[Any]], seed: int) -> Result:
         if self._random:
@@ -60,10 +65,10 @@ class TorchLearner(Learner):
         totals: Totals = {}
         checks = []
         for index, batch in enumerate(micro_batches):
-            with torch.enable_grad():
+            with torch.enable_grad(), self._in_order():
                 result = self.forward(batch, derive_seed(seed, index))
-            if result.outputs[LOSS_SUM].requires_grad:
-                result.outputs[LOSS_SUM].backward()
+                if result.outputs[LOSS_SUM].requires_grad:
+                    result.outputs[LOSS_SUM].backward()
             self.arrays.update({name: state.detach() for name, state in result.updates.items()})
             for name, output in result.outputs.items():
                 totals[name] = totals[name] + output.detach() if index else output.detach()

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from plait.backends.interpreter import Frame, Instruction, Routine, instruction
-from plait.backends.layers import layer_spans
-from plait.backends.torch.internals import trace_flat
+from plait.backends.layers import LayerSpan, hoisted_spans
+from plait.backends.torch.compiling import Run, compiled
 from plait.backends.torch.kernels import KERNELS
 from plait.backends.torch.primitives import PRIMITIVES
 from plait.ops.graph import Graph, Node, nodes
 from plait.ops.value import Value
 
 LOWERINGS = {**PRIMITIVES, **KERNELS}
-Run = Callable[..., tuple[Tensor, ...]]
+
+
+class Span:
+    """Runs consecutive nodes that hold no layer: the unit of compiling."""
+
+    def __init__(self, part: LayerSpan) -> None:
+        self.part = part
+        instructions = [instruction(node, LOWERINGS) for node in part.body]
+        self.routine: Run = Routine(part.arguments, instructions, part.results)
+
+    def __call__(self, frame: Frame, *arguments: Tensor) -> tuple[Tensor, ...]:
+        return self.routine(frame, *arguments)
 
 
 class LayerModule(nn.Module):
@@ -41,12 +51,14 @@ class LayerModule(nn.Module):
         super().__init__()
         self.path = path
         self.layers = nn.ModuleList()
+        self.spans: list[Span] = []
         inner = {layer for layer in layers if layer.startswith(f"{path}." if path else "")}
         kept = dict(parameters)
         instructions = []
-        for part in layer_spans(body, results, inner):
+        for part in hoisted_spans(body, results, inner):
             if part.layer is None:
-                instructions += [instruction(node, LOWERINGS) for node in part.body]
+                self.spans.append(Span(part))
+                instructions.append(Instruction(self.spans[-1], part.arguments, part.results))
                 continue
             given = {v: kept.pop(v) for v in list(kept) if v in part.private}
             child = LayerModule(part.layer, part.body, part.results, layers, given)
@@ -61,7 +73,7 @@ class LayerModule(nn.Module):
         self.routine: Run = Routine((*self.arguments, *kept), instructions, results)
 
     def forward(self, frame: Frame, *arguments: Tensor) -> tuple[Tensor, ...]:
-        return self.routine(frame, *arguments, *(self.weights if self.names else ()))
+        return self.routine(frame, *arguments, *self.weights.parameters(recurse=False))
 
 
 def build_module(lowered: Graph, parameters: Mapping[str, nn.Parameter]) -> LayerModule:
@@ -79,27 +91,16 @@ def recompute_layers(root: LayerModule) -> LayerModule:
 
 
 def compile_layers(root: LayerModule) -> LayerModule:
-    """Compile, in place, every module that holds no other. Hooks around a module still run."""
+    """In place, with one program for all equal layers. Hooks around a module still run."""
+    programs: dict[Hashable, Run] = {}
     for module in root.modules():
-        if isinstance(module, LayerModule) and not module.layers:
-            module.routine = _compiled(module.routine)
+        for span in module.spans if isinstance(module, LayerModule) else ():
+            program = programs.setdefault(span.part.structure, compiled(span.routine))
+            around_layers = module is root and root.layers
+            span.routine = partial(_by_device, span.routine, program) if around_layers else program
     return root
 
 
-def _compiled(routine: Run) -> Run:
-    """The interpreter is traced to a flat graph first, once for each shape of the inputs.
-
-    Dynamo could trace the interpreter itself, but would then guard its every object on each call.
-    """
-    programs: dict[Hashable, Run] = {}
-
-    def run(frame: Frame, *tensors: Tensor) -> tuple[Tensor, ...]:
-        sizes = tuple(frame.sizes.items())
-        if sizes not in programs:
-            flat = trace_flat(lambda *given: routine(frame, *given), tensors)
-            # With PyTorch's own random numbers, compiling changes only the time.
-            options: dict[str, str | int | bool | Callable[..., object]] = {"fallback_random": True}
-            programs[sizes] = torch.compile(flat, dynamic=False, fullgraph=True, options=options)
-        return programs[sizes](*tensors)
-
-    return run
+def _by_device(eager: Run, program: Run, frame: Frame, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """On a CPU, the embeddings and the head take as long to compile as a layer, for no gain."""
+    return (eager if frame.device.type == "cpu" else program)(frame, *tensors)

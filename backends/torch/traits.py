@@ -173,7 +173,7 @@ def torch_traits(name: str) -> Traits:
         backend_class="plait.backends.torch.backend:TorchBackend",
         process_group_class="plait.backends.torch.distributed:TorchProcessGroup",
         host_memory=True,
-        compile_break_even=1e9,  # docs/performance.md has where both of these come from.
+        compile_break_even=2e8,  # docs/performance.md has where both of these come from.
         kernels=(*_KERNELS, *_kernels_costed_for(name)),
         missing_for=dict.fromkeys(("uint16", "uint32", "uint64"), _SIGNED_OR_BYTES_ONLY),
         eager_only=("while", "grouped_matmul"),

@@ -10,8 +10,11 @@ import os
 import shutil
 from importlib.util import find_spec
 
+from plait.backends.layers import hoisted_spans
 from plait.backends.selection import traits_of
+from plait.backends.traits import Kernel
 from plait.errors import InputError
+from plait.ops.costs.work import itemised_work
 from plait.ops.graph import nodes
 from plait.ops.sizes import evaluate
 from plait.pipelines.training.budget import Budget, sizes_for
@@ -29,9 +32,7 @@ def reason_not_to_compile(budget: Budget, *, ragged: bool) -> str | None:
         return refusal.message
     if ragged:
         return "rows differ in length, and each length would be compiled anew"
-    sizes = sizes_for(update.measured, budget.share, budget.lengths)
-    elements = evaluate(budget.worker.work.elementwise, sizes) * settings.updates
-    if elements < traits.compile_break_even * len(list(nodes(budget.worker.lowered.body))):
+    if _fusible_elements(budget) * settings.updates < traits.compile_break_even * _nodes(budget):
         return "the run is too short to repay it"
     if not shutil.which(os.environ.get("CXX", "g++")):
         return "there is no C++ compiler (g++, or CXX)"
@@ -39,3 +40,20 @@ def reason_not_to_compile(budget: Budget, *, ragged: bool) -> str | None:
         if not find_spec(module):
             return f"{module} is not installed"
     return None
+
+
+def _fusible_elements(budget: Budget) -> int:
+    """Those that one update computes outside native kernels, on which a compiler cannot improve."""
+    sizes = sizes_for(budget.update.measured, budget.share, budget.lengths)
+    return sum(
+        evaluate(work.elementwise, sizes)
+        for entry, work in itemised_work(budget.worker.tape)
+        if not isinstance(entry.node.operation, Kernel)
+    )
+
+
+def _nodes(budget: Budget) -> int:
+    """Those to compile. Equal layers count once."""
+    lowered = budget.worker.lowered
+    spans = hoisted_spans(nodes(lowered.body), lowered.results, lowered.layers)
+    return sum({span.structure: len(span.body) for span in spans}.values())

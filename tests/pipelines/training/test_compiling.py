@@ -20,7 +20,9 @@ LONG = "train.steps=1000000"
     ("overrides", "ragged", "compiler", "reason"),
     [
         (LONG, False, "sh", None),
-        ("train.steps=2000", False, "sh", "too short"),
+        ("train.steps=5000", False, "sh", "too short"),
+        ("train.steps=5000 model=llama", False, "sh", None),  # More of it is outside kernels.
+        ("train.steps=500 model=llama model.layers=40", False, "sh", None),
         (LONG, True, "sh", "differ in length"),
         (LONG, False, "no-such-compiler", "no C++ compiler"),
         (f"{LONG} experiment=mixtral", False, "sh", "cannot compile grouped_matmul"),
