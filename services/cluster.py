@@ -35,6 +35,12 @@ _UNOBTRUSIVE = {
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_event_stats": "0",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
+    # Ten times a second by default, for objects that tasks never pass.
+    "RAY_object_manager_timer_freq_ms": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_local_fs_monitor_interval_ms": "5000",
 }
 
 TOKEN_HINT = (
@@ -182,7 +188,10 @@ def _private(settings: Cluster, folder: Path) -> Iterator[None]:
             object_store_memory=_OBJECT_STORE_BYTES,
             _temp_dir=str(folder / "ray"),
         ):
+            from plait.services.ray_internals import end_reporters
+
             try:
+                end_reporters()
                 yield
             finally:
                 # Ray's shutdown orphans busy workers, so they must be found before it.

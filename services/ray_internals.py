@@ -34,6 +34,13 @@ def reread_authentication() -> None:
     AuthenticationTokenLoader.instance().reset_cache()
 
 
+def end_reporters() -> None:
+    """Those processes of this program's own head that poll for logs and for usage reports."""
+    node: Any = worker._global_node
+    for kind in (ray_constants.PROCESS_TYPE_LOG_MONITOR, ray_constants.PROCESS_TYPE_DASHBOARD):
+        node._kill_process_type(kind, check_alive=False, wait=True)
+
+
 def shut_down() -> None:
     """`ray.shutdown`, which would wait a second for each of its processes to heed SIGTERM."""
     node, worker._global_node = worker._global_node, None

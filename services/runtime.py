@@ -86,7 +86,9 @@ class RuntimeEnvironment:
         enter_job()
         os.environ.update(self.variables, OMP_NUM_THREADS=str(threads))
         if "torch" in sys.modules:  # This worker has run a step before.
-            sys.modules["torch"].set_num_threads(threads)
+            from plait.backends.torch.internals import use_threads
+
+            use_threads(threads)
         os.environ.update(compile_caches())
         if self.requirements:
             self.requirements.verify()

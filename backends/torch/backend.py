@@ -15,6 +15,7 @@ from plait.backends.interpreter import program
 from plait.backends.learner import Learner
 from plait.backends.parallel import DataParallelLearner
 from plait.backends.process_group import ProcessGroup
+from plait.backends.torch.internals import use_threads
 from plait.backends.torch.learner import TorchLearner
 from plait.backends.torch.modules import LOWERINGS
 from plait.backends.torch.primitives import torch_dtype
@@ -69,7 +70,7 @@ class TorchBackend(Backend):
         if self.target.type != "cpu":
             return None
         if most and most < torch.get_num_threads():
-            torch.set_num_threads(most)
+            use_threads(most)
         return torch.get_num_threads()
 
     def load(self, lowered: Graph, gradient: Gradient | None = None) -> Executable:

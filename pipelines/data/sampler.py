@@ -16,6 +16,7 @@ from plait.pipelines.data.batches import Examples
 
 _ROUNDS = 6
 _SKIPPED_AT_ONCE = 1 << 16
+_SHUFFLED_AT_ONCE = 1 << 10
 
 
 class Epochs:
@@ -24,10 +25,17 @@ class Epochs:
     def __init__(self, examples: Examples, seed: int, name: str = "") -> None:
         self._examples = examples
         self._key = _hash(np.array([seed % 2**64], np.uint64), zlib.crc32(name.encode()))
+        self._first, self._ahead = 0, np.empty(0, np.int64)
 
     def at(self, positions: np.ndarray) -> np.ndarray:
         """What `Examples.training_batch` takes, for these places in the order."""
         return self._examples.in_epoch(*self._shuffled(positions))
+
+    def between(self, start: int, stop: int) -> np.ndarray:
+        """`at` for a range. It works ahead, since many places take hardly longer than a few."""
+        if start < self._first or stop > self._first + len(self._ahead):
+            self._first, self._ahead = start, self.at(np.arange(start, stop + _SHUFFLED_AT_ONCE))
+        return self._ahead[start - self._first : stop - self._first]
 
     def counts(self, positions: np.ndarray) -> np.ndarray:
         """How many tokens the examples at these places hold."""
@@ -68,7 +76,7 @@ class Sampler:
         before, turns = self.examples, self._advance(update + 1)
         drawn = np.empty(self._batch_size, np.int64)
         for number, source in enumerate(self._sources.values()):
-            own = source.at(np.arange(before[number], self.examples[number]))
+            own = source.between(before[number], self.examples[number])
             drawn[turns == number] = own * len(self._sources) + number
         return drawn
 
