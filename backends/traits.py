@@ -5,16 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
+from itertools import compress
 from pathlib import Path
+from typing import TypeVar
 
 from plait.errors import InputError, located
+from plait.ops.fused_head import FUSED_HEAD, fuse_heads
 from plait.ops.graph import Call, Graph, Node, nodes
 from plait.ops.passes import lower
-from plait.ops.primitives.declaration import Costed, Retains, keeps_inputs
+from plait.ops.primitives.declaration import Costed, Retains, keeps_inputs, per_output
 from plait.ops.registry import find_op
 from plait.ops.sizes import Size
 from plait.ops.types import is_float
 from plait.ops.update import Update
+
+X = TypeVar("X")
 
 
 def one_float_type(call: Call) -> str | None:
@@ -57,7 +62,7 @@ class Kernel(Costed):
     def node(self, call: Call) -> Node:
         random = any(node.random for node in nodes(call.body))
         given = {**call.config, "random": random}
-        attributes = {key: given[key] for key in self.config}
+        attributes = {key: given[key] for key in self.config if key in given}
         attributes["present"] = tuple(name in call.tensors for name in self.tensors)
         return Node(
             replace(self, random=True) if random else self,
@@ -71,6 +76,55 @@ class Kernel(Costed):
 def attention_flops(node: Node) -> Size:
     q, k = node.inputs[:2]
     return 2 * k.shape[2] * (q.type.size + node.outputs[0].type.size)
+
+
+def named_inputs(node: Node, each: Sequence[X]) -> dict[str, X]:
+    """`each` has one item for each input of a kernel's node. Here they are by the inputs' names."""
+    assert isinstance(node.operation, Kernel)
+    names = compress(node.operation.tensors, node.attributes["present"])
+    return dict(zip(names, each, strict=True))
+
+
+def _head_guard(call: Call) -> str | None:
+    floats = dict(call.tensors)
+    if floats.pop("target").dtype != "int64":
+        return "the targets are not int64 class ids"
+    return None if all(is_float(x.dtype) for x in floats.values()) else "an input is not a float"
+
+
+def _head_products(node: Node) -> dict[str, Size]:
+    """The FLOPs of one product for each factor, which are also those of its gradient."""
+    given = named_inputs(node, node.inputs)
+    logits = given["target"].type.size * given["weight"].shape[0]
+    factors = given.keys() - {"target", "bias"}
+    return {name: 2 * logits * given[name].shape[-1] for name in factors}
+
+
+def _head_flops(node: Node) -> Size:
+    products = _head_products(node)
+    return products["x"] + products.get("low", 0)
+
+
+def _head_backward_flops(node: Node, needed: Sequence[bool]) -> Size:
+    wanted = named_inputs(node, needed)
+    gradients = sum(flops for name, flops in _head_products(node).items() if wanted[name])
+    return gradients if node.attributes.get("summed") else gradients + _head_flops(node)
+
+
+HEAD_KERNEL = Kernel(
+    FUSED_HEAD,
+    ("x", "weight", "target", "bias", "low", "low_weight"),
+    ("ignore_index", "label_smoothing", "predicts", "summed"),
+    guard=_head_guard,
+    matmul_flops=_head_flops,
+    backward_flops=_head_backward_flops,
+    elementwise=lambda node: per_output(node) * node.inputs[1].shape[0],
+)
+"""A backend that has this kernel gets heads fused with their losses: see `ops.fused_head`.
+
+It converts its other float inputs to the type of `x`. It gives the losses, in float32 at least,
+and then the predictions if it `predicts`. `summed` is False where it is not given.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +166,8 @@ class Traits:
     """What must be installed for it to compile."""
 
     kernels: Sequence[Kernel] = ()
+    fused_head_classes: int = 4096
+    """The fewest classes at which a head is fused with its loss, given `HEAD_KERNEL`."""
     missing_dtypes: Mapping[str, str] = field(default_factory=dict)
     """Each with the way out."""
     missing_for: Mapping[str, Collection[str]] = field(default_factory=dict)
@@ -127,7 +183,12 @@ class Traits:
 
     def lower(self, graph: Graph) -> Graph:
         """The nodes that this backend runs for `graph`."""
-        return lower(graph, self._fuse)
+        return lower(self.with_fused_heads(graph), self._fuse)
+
+    def with_fused_heads(self, graph: Graph) -> Graph:
+        if all(kernel.name != FUSED_HEAD for kernel in self.kernels):
+            return graph
+        return fuse_heads(graph, self.fused_head_classes)
 
     def _fuse(self, call: Call) -> Node | None:
         kernel = self.kernel_for(call)

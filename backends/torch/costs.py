@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from plait.backends.traits import named_inputs
 from plait.ops.graph import Node
 from plait.ops.primitives.declaration import intermediate
-from plait.ops.sizes import Size
-from plait.ops.types import DType, promote
+from plait.ops.sizes import Size, larger, smaller
+from plait.ops.types import DType, itemsize, promote
 from plait.ops.value import Value
 
 Needed = Sequence[bool]
@@ -41,6 +42,50 @@ def cross_entropy_retains(node: Node, needed: Needed) -> Sequence[Value]:
 def cross_entropy_scratch(node: Node, needed: Needed) -> Size:
     """The gradient of the log-probabilities."""
     return node.inputs[0].type.nbytes
+
+
+@dataclass(frozen=True)
+class Head:
+    """The fused head works on one chunk of rows at a time."""
+
+    device: str
+
+    def chunk_rows(self, classes: int) -> int:
+        """Enough that the matmuls outweigh reading the weight and its gradient for each chunk."""
+        fewest, logits = (1024, 2**28) if self.device == "cuda" else (512, 2**22)
+        return max(fewest, logits // max(classes, 1) // fewest * fewest)
+
+    def padding(self, classes: int, element_bytes: int) -> int:
+        """A GPU's fastest half-precision matmuls need rows that are a multiple of 16 bytes."""
+        return -classes % 64 if self.device == "cuda" and element_bytes == 2 and classes % 8 else 0
+
+    def retains(self, node: Node, needed: Needed) -> Sequence[Value]:
+        if not node.attributes.get("summed"):
+            return node.inputs
+        wanted = (x for x, wants in zip(node.inputs, needed, strict=True) if wants)
+        return node.inputs[2], *(intermediate(x.dtype, *x.shape) for x in wanted)
+
+    def forward_scratch(self, node: Node, needed: Needed) -> Size:
+        return self._chunk(node, needed[1] and node.attributes.get("summed", False))
+
+    def scratch(self, node: Node, needed: Needed) -> Size:
+        return 0 if node.attributes.get("summed") else self._chunk(node, needed[1])
+
+    def _chunk(self, node: Node, trains_weight: bool) -> Size:
+        given = named_inputs(node, node.inputs)
+        x, weight = given["x"], given["weight"]
+        own, wide = itemsize(x.dtype), itemsize(promote(x.dtype, "float32"))
+        classes = weight.shape[0]
+        if not isinstance(classes, int):
+            return 0
+        logits = classes * smaller(self.chunk_rows(classes), given["target"].type.size)
+        copied = weight.dtype != x.dtype or self.padding(classes, own) > 0
+        held = copied * own * weight.type.size + own * logits
+        if own == wide:
+            return held + wide * logits
+        # A chunk's product is then made apart from the sum, and the CPU widens it to add it.
+        product = trains_weight * weight.type.size * (own if self.device == "cuda" else own + wide)
+        return held + larger(2 * wide * logits, product)
 
 
 @dataclass(frozen=True)

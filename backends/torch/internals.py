@@ -10,6 +10,8 @@ from torch import Tensor
 
 # `torch.nn.grad` has no transposed convolution.
 convolution_backward = torch.ops.aten.convolution_backward
+# Those that Plait defines with `torch.library`.
+own_operators = torch.ops.plait
 
 
 def trace_flat(function: Callable[..., Any], tensors: Sequence[Tensor]) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plait.backends.interpreter import Lowerings
+from plait.backends.torch.head import linear_cross_entropy
 
 
 def _layernorm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *, eps: float) -> Tensor:
@@ -84,4 +85,5 @@ KERNELS: Lowerings = {
         x, stride=stride or (), **window
     ),
     "train.loss.cross_entropy": _cross_entropy,
+    "train.loss.linear_cross_entropy": linear_cross_entropy,
 }

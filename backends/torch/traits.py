@@ -8,7 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from plait.backends.torch import costs
-from plait.backends.traits import Kernel, Traits, attention_flops, one_float_type, require_module
+from plait.backends.traits import (
+    HEAD_KERNEL,
+    Kernel,
+    Traits,
+    attention_flops,
+    one_float_type,
+    require_module,
+)
 from plait.errors import InputError
 from plait.ops.catalogue import optimizers
 from plait.ops.catalogue.convolution import per_axis
@@ -144,7 +151,15 @@ def _kernels_costed_for(device: str) -> tuple[Kernel, ...]:
         scratch=scaling.scratch,
     )
     flash = replace(attention, name="attention.flash", settled=("block_size",), guard=_flash_guard)
-    return attention, replace(attention, name="attention.gqa"), flash, rmsnorm
+    chunks = costs.Head(device)
+    head = replace(
+        HEAD_KERNEL,
+        retains=chunks.retains,
+        retains_gradients=lambda node: node.attributes.get("summed", False),
+        forward_scratch=chunks.forward_scratch,
+        scratch=chunks.scratch,
+    )
+    return attention, replace(attention, name="attention.gqa"), flash, rmsnorm, head
 
 
 def _has_fused_adam(update: Update) -> bool:
@@ -168,7 +183,7 @@ def torch_traits(name: str) -> Traits:
         name=name,
         device="cpu",
         library="torch",
-        version=1,
+        version=2,
         require=_require_torch,
         backend_class="plait.backends.torch.backend:TorchBackend",
         process_group_class="plait.backends.torch.distributed:TorchProcessGroup",

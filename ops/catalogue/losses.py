@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import PositiveFloat
 
@@ -72,6 +72,62 @@ def cross_entropy(
     if soft:
         return _reduced(losses, reduction)
     return _reduced(T.where(counted, losses, 0), reduction, counted.sum())
+
+
+class Scored(NamedTuple):
+    """Each row's loss, and its likeliest class."""
+
+    losses: Value
+    predictions: Value | None
+
+
+_HEAD = "normal(2, 3, 4), normal(5, 4), np.array([[-100, 4, 0], [1, 2, 3]])"
+
+
+@op(
+    "train.loss.linear_cross_entropy",
+    formula="cross_entropy(x @ weight.T + bias + low @ low_weight.T, target), for each row",
+    refs=["arXiv:2410.10989"],
+    example=[
+        _HEAD,
+        f"{_HEAD}, normal(5), normal(2, 3, 2), normal(5, 2), label_smoothing=0.1, predicts=False",
+    ],
+    numerics="low",
+)
+def linear_cross_entropy(
+    x: Value,
+    weight: Value,
+    target: Value,
+    bias: Value | None = None,
+    low: Value | None = None,
+    low_weight: Value | None = None,
+    *,
+    ignore_index: int = IGNORED,
+    label_smoothing: Probability = 0.0,
+    predicts: bool = True,
+) -> Scored:
+    """An output head and its loss, so that a kernel need never hold all the logits.
+
+    `low` and `low_weight` are the two sides of a LoRA on the head. A model does not have to call
+    this op: a linear layer with many classes and its cross-entropy are lowered to it.
+    """
+    T.expect_axes(x, "x", "..., D")
+    T.expect_axes(weight, "weight", "C, D")
+    if (low is None) != (low_weight is None):
+        raise InputError("takes low and low_weight together, or neither")
+    x = T.to_float(x)
+    logits = x @ weight.to(x.dtype).swap()
+    if bias is not None:
+        T.expect_shape(bias, "bias", weight.shape[:1])
+        logits = logits + bias.to(x.dtype)
+    if low is not None and low_weight is not None:
+        T.expect_shape(low, "low", (*x.shape[:-1], low_weight.shape[-1]))
+        T.expect_shape(low_weight, "low_weight", (weight.shape[0], low.shape[-1]))
+        logits = logits + low.to(x.dtype) @ low_weight.to(x.dtype).swap()
+    losses = cross_entropy(
+        logits, target, reduction="none", ignore_index=ignore_index, label_smoothing=label_smoothing
+    )
+    return Scored(losses, T.argmax(logits) if predicts else None)
 
 
 def _against(pred: Value, target: Value) -> Value:

@@ -90,10 +90,11 @@ class _Run:
 
     def _run(self, entries: Iterable[TapeEntry], uses: Counter[Value], *, keep: bool) -> None:
         for entry in entries:
-            node = entry.node
+            node, sizes = entry.node, self.storage.sizes
             for output in node.outputs:
                 self._hold([output] * (uses[output] + 1))
-            kept, passing = self._loop(entry) if entry.body else (entry.kept, 0)
+            scratch = evaluate(entry.declared.forward_scratch(node, entry.needed), sizes)
+            kept, passing = self._loop(entry) if entry.body else (entry.kept, scratch)
             self._hold(kept)
             self._touch(passing)
             if keep and kept:
@@ -117,6 +118,8 @@ class _Run:
     def _differentiate(self, entry: TapeEntry) -> None:
         node, nbytes = entry.node, self.storage.nbytes
         given = [self.gradients.pop(y) for y in node.outputs if y in self.gradients]
+        if entry.declared.retains_gradients(node):
+            self._release(self.kept.pop(entry, ()))
         made = []
         for value in _wanting(entry):
             if entry.declared.passes_gradient and nbytes(value) == nbytes(given[0]):

@@ -73,6 +73,10 @@ class Costed:
     retains: Retains = lambda node, needed: ()
     scratch: BackwardCount = lambda node, needed: 0
     """Bytes that its backward pass needs for a moment, besides the gradients themselves."""
+    forward_scratch: BackwardCount = lambda node, needed: 0
+    """Bytes that its forward pass needs for a moment, besides what it gives and retains."""
+    retains_gradients: Callable[[Node], bool] = lambda node: False
+    """Whether what it retains is the gradients, which its backward pass scales in place."""
     view: bool = False
     """Whether the output can share the memory of the first input."""
     keeps_layout: bool = False

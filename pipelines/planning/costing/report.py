@@ -120,6 +120,7 @@ def cost_model(
         for n in (work.forward, work.training, work.recomputed, work.elementwise)
     )
     rules = explain_update(traits, worker.update) if worker.update else []
+    measured = worker.update.measured if worker.update else graph
     return Report(
         parameters=counts.total,
         trainable=counts.trainable,
@@ -137,7 +138,7 @@ def cost_model(
             refusal=str(refusal) if refusal else None,
         ),
         placement_sensitive=list(map(str, graph.placement_sensitive)) if training else [],
-        lowering=[*explain(traits, graph.body), *rules],
+        lowering=[*explain(traits, traits.with_fused_heads(measured).body), *rules],
         tree=cost_tree(graph, worker.tape, sizes, passing.retained),
     )
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from plait.backends.torch.costs import Head
 from plait.ops.costs.inventory import count_parameters
 from plait.ops.costs.work import Work
 from plait.ops.costs.worker import Worker
@@ -27,7 +28,10 @@ def assert_true_costs(model, *, precision="fp32", recompute=False, accumulates=F
     assert counts.total == sum(eager.given[name].numel() for name in graph.parameters)
     assert counts.trainable == sum(leaf.numel() for leaf in eager.leaves)
     work = Work(*(evaluate(part, sizes) for part in vars(worker.work).values()))
-    assert (work.forward, work.training) == eager.flops()
+    forward, both = eager.flops()
+    # A fused head makes its gradients early. They are counted as the backward pass's.
+    early = any(node.attributes.get("summed") for node in worker.lowered.body)
+    assert work.training == both and (work.forward == forward or early)
 
     passing = worker.footprint(sizes, accumulates=accumulates)
     memory = worker.memory(passing)
@@ -58,6 +62,16 @@ def test_checkpointing_trades_memory_for_recomputation(case):
 
 def test_gradients_that_add_up_over_micro_batches():
     assert_true_costs(model_of("gpt", vocab=3000), accumulates=True)
+
+
+@pytest.mark.parametrize(
+    ("precision", "frozen"), [("fp32", ()), ("bf16", ()), ("fp32", ("embed.weight",))]
+)
+def test_a_head_that_is_fused_with_its_loss(precision, frozen, monkeypatch):
+    monkeypatch.setattr(Head, "chunk_rows", lambda self, classes: 48)
+    model = model_of("gpt", vocab=5000, layers=1, width=32).model_copy(update={"frozen": frozen})
+    _, memory = assert_true_costs(model, precision=precision)
+    assert memory.activations < 4 * 32 * 5000 * 2
 
 
 def test_nothing_is_kept_or_differentiated_below_the_first_trained_weight():
