@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 
-from plait.ops.graph import Node
+from plait.ops.graph import Block, Node, Origin
+from plait.ops.passes import canonical, live_nodes
 from plait.ops.patterns import layer_of
 from plait.ops.value import Value
 
@@ -23,6 +26,11 @@ class LayerSpan:
     """Those of its arguments that nothing else reads."""
     results: tuple[Value, ...]
     """What it makes for others."""
+
+    @cached_property
+    def structure(self) -> Hashable:
+        """Equal for spans that compute the same function of their arguments, in order."""
+        return canonical(Block(self.arguments, self.body, self.results))
 
 
 def layer_spans(
@@ -43,3 +51,28 @@ def layer_spans(
         given = tuple(value for value in made if users.get(value, set()) - {index})
         found.append(LayerSpan(layer, run, read, private, given))
     return found
+
+
+def hoisted_spans(
+    body: Iterable[Node], results: Sequence[Value], layers: Collection[str]
+) -> list[LayerSpan]:
+    """The spans, with what layers have in common, such as a mask, made in front of them.
+
+    Lowering merges equal nodes, so the first layer makes these for all, and is unlike the rest.
+    """
+    spans = layer_spans(body, results, layers)
+    readers = Counter(value for span in spans if span.layer for value in span.arguments)
+    ordered: list[Node] = []
+    for _, adjacent in groupby(spans, lambda span: span.layer is None):
+        run, common = [], set[Value]()
+        for span in adjacent:
+            run += span.body
+            read = {value for node in span.body for value in node.inputs}
+            # The next layer reads a layer's output. Only what is common has more readers.
+            common.update(v for v in span.results if span.layer and v in read and readers[v] > 1)
+        hoisted = dict.fromkeys(live_nodes(run, common))
+        if any(node.random for node in hoisted):
+            hoisted = {}
+        ordered += [replace(node, origin=Origin()) for node in hoisted]
+        ordered += [node for node in run if node not in hoisted]
+    return layer_spans(ordered, results, layers)

@@ -107,6 +107,11 @@ def live_nodes(flat: Sequence[Node], results: Iterable[Value]) -> list[Node]:
     return kept[::-1]
 
 
+def canonical(block: Block) -> str:
+    """The same text for blocks that compute the same function of their arguments, in order."""
+    return repr(_describe(block))
+
+
 def _attributes(node: Node) -> str:
     # As text, so that 0.0, -0.0 and False are told apart, and NaN equals itself.
     return repr([(key, _describe(value)) for key, value in sorted(node.attributes.items())])
