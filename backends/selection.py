@@ -19,9 +19,9 @@ from plait.errors import InputError
 from plait.ops.graph import Arrays
 from plait.ops.update import Update
 
-_TRAITS: dict[BackendName, Callable[[str], Traits]] = {
+_TRAITS: dict[BackendName, Callable[..., Traits]] = {
     "cpu": lambda device: torch_traits("cpu"),
-    "cuda": lambda device: torch_traits("cuda"),
+    "cuda": lambda device, **options: torch_traits("cuda", **options),
     "xla": jax_traits,
     "metal": mlx_traits,
 }
@@ -29,7 +29,7 @@ _TRAITS: dict[BackendName, Callable[[str], Traits]] = {
 
 def traits_of(choice: BackendChoice) -> Traits:
     """Imports no framework."""
-    return _TRAITS[choice.name](choice.device_kind)
+    return _TRAITS[choice.name](choice.device_kind, **choice.options)
 
 
 def require(choice: BackendChoice) -> None:

@@ -20,10 +20,11 @@ from plait.ops.types import is_float
 from plait.ops.update import Update
 
 X = TypeVar("X")
+_NOT_FLOATS = ("mask", "segments")
 
 
 def one_float_type(call: Call) -> str | None:
-    dtypes = {value.dtype for name, value in call.tensors.items() if name != "mask"}
+    dtypes = {value.dtype for name, value in call.tensors.items() if name not in _NOT_FLOATS}
     if len(dtypes) > 1 or not is_float(dtypes.pop()):
         return "the inputs are not all of one float type"
     return None
@@ -44,6 +45,8 @@ class Kernel(Costed):
     """May include `random`: whether the expansion draws random numbers."""
     settled: tuple[str, ...] = ()
     """Config that only decides which tensors there are. Any other must be at its default."""
+    fixed: Mapping[str, object] = field(default_factory=dict)
+    """Further keywords, which tell it from another kernel for the same op."""
     guard: Callable[[Call], str | None] = one_float_type
     """The reason why the kernel cannot take this call, if there is one."""
     tolerance: float = 1e-5
@@ -62,7 +65,7 @@ class Kernel(Costed):
     def node(self, call: Call) -> Node:
         random = any(node.random for node in nodes(call.body))
         given = {**call.config, "random": random}
-        attributes = {key: given[key] for key in self.config if key in given}
+        attributes = {key: given[key] for key in self.config if key in given} | dict(self.fixed)
         attributes["present"] = tuple(name in call.tensors for name in self.tensors)
         return Node(
             replace(self, random=True) if random else self,
@@ -172,8 +175,12 @@ class Traits:
     """Each with the way out."""
     missing_for: Mapping[str, Collection[str]] = field(default_factory=dict)
     """For a type that it does have, the primitives that cannot take it."""
-    eager_only: Collection[str] = ()
-    """Primitives that read values on the host as they run, so that no compiler can trace them."""
+    eager_only: Callable[[Node], bool] = lambda node: False
+    """Whether a node reads values on the host as it runs, so that no compiler can trace it."""
+    tf32: bool = False
+    """Whether float32 products may round their inputs to TF32."""
+    update_batch: int | None = None
+    """If a rule that it does not fuse moves like weights together: the most elements at once."""
     updates_in_place: Callable[[Update], bool] = lambda update: False
     """Whether new weights and optimizer state take the very memory of the old."""
 
@@ -205,7 +212,7 @@ class Traits:
                     if name in self.missing_for.get(dtype, ()):
                         way_out = "convert it to int64 first"
                         raise InputError(f"{backend} has no {name} for {dtype}", hint=way_out)
-                if compiled and name in self.eager_only:
+                if compiled and self.eager_only(node):
                     way_out = "set train.compile=false, or use backend=xla"
                     raise InputError(f"{backend} cannot compile {name}", hint=way_out)
 

@@ -126,6 +126,24 @@ def for_shards(update: Update, shapes: Mapping[str, Shape]) -> Update:
         return replace(update, graph=recording.finish(outputs), clip=None)
 
 
+def for_one_weight(update: Update, name: str) -> Graph:
+    """The part of `update.graph` that moves it. `gradient_scale` makes the mean, and clips it."""
+    inputs, scalar = update.graph.inputs, update.graph.inputs["lr"].type
+    own = (
+        name,
+        f"gradient.{name}",
+        *(key for key in inputs if key.startswith(f"activity.{name}.")),
+    )
+    full: Precision = "fp64" if scalar.dtype == "float64" else "fp32"
+    with Tracer(training=True, precision=full, origin=Origin(STATE)).active() as recording:
+        recording.input("lr", scalar)
+        scale = recording.input("gradient_scale", scalar)
+        for key in filter(inputs.__contains__, own):
+            recording.input(key, inputs[key].type)
+        moved = _move(name, update.rules[name], recording.inputs, update.lr, scale)
+        return recording.finish({name: moved})
+
+
 def row_mixer(update: Update) -> Origin | None:
     """A rule that lets the rows of a weight affect each other, and so cannot move a shard."""
     rows = symbol("rows")
@@ -155,18 +173,20 @@ def _moved(
     scale = 1 / count if clip is None else T.minimum(clip / (norm + 1e-6), 1) / count
     outputs = {"gradient_norm": norm}
     for name, rule in rules.items():
-        with scope(name, rule.op.id):
-            rate = lr if rule.config["lr"] == peak else lr * (rule.config["lr"] / peak)
-            config: dict[str, Any] = {**rule.config, "lr": rate}
-            if rule.op.activations:
-                prefix = f"activity.{name}."
-                seen = {
-                    k.removeprefix(prefix): v for k, v in totals.items() if k.startswith(prefix)
-                }
-                outputs[name] = rule.op.activations.learn(weights[name], seen, **config)
-            else:
-                outputs[name] = rule.op(weights[name], sums[name] * scale, **config)
+        outputs[name] = _move(name, rule, tracer().inputs, peak, scale)
     return outputs
+
+
+def _move(name: str, rule: Rule, given: Mapping[str, Value], peak: float, scale: Value) -> Value:
+    with scope(name, rule.op.id):
+        lr = given["lr"]
+        rate = lr if rule.config["lr"] == peak else lr * (rule.config["lr"] / peak)
+        config: dict[str, Any] = {**rule.config, "lr": rate}
+        if not rule.op.activations:
+            return rule.op(given[name], given[f"gradient.{name}"] * scale, **config)
+        prefix = f"activity.{name}."
+        seen = {key.removeprefix(prefix): x for key, x in given.items() if key.startswith(prefix)}
+        return rule.op.activations.learn(given[name], seen, **config)
 
 
 def _activations(model: Graph, name: str, rule: Rule) -> tuple[Value, Value]:

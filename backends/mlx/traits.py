@@ -56,7 +56,7 @@ def mlx_traits(device: str) -> Traits:
         recomputes=False,
         kernels=KERNELS,
         missing_dtypes=_MISSING,
-        eager_only=("while",),
+        eager_only=lambda node: node.operation.name == "while",
     )
 
 

@@ -36,8 +36,8 @@ class TorchBackend(Backend):
         self.traits, self.target, self.device = traits, torch.device(traits.name), traits.name
         if self.target.type == "cuda":
             self.device = torch.cuda.get_device_name()
-            # cuDNN would otherwise round a float32 convolution's inputs to TF32.
-            torch.backends.cudnn.allow_tf32 = False
+            # Left alone, cuDNN would round a float32 convolution's inputs to TF32.
+            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = traits.tf32
 
     def place(self, array: NDArray[Any], dtype: str | None = None) -> Tensor:
         tensor = torch.from_numpy(np.array(array, order="C"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -42,6 +43,11 @@ def cross_entropy_retains(node: Node, needed: Needed) -> Sequence[Value]:
 def cross_entropy_scratch(node: Node, needed: Needed) -> Size:
     """The gradient of the log-probabilities."""
     return node.inputs[0].type.nbytes
+
+
+def has_grouped_kernel(dtype: str, *widths: Size) -> bool:
+    """`grouped_mm` can be traced only in bfloat16, and needs rows of a multiple of 16 bytes."""
+    return dtype == "bfloat16" and all(isinstance(n, int) and n and n % 8 == 0 for n in widths)
 
 
 @dataclass(frozen=True)
@@ -113,6 +119,14 @@ class Attention:
 
     device: str
 
+    def shares_heads(self, element_bytes: int, depth: Size, v_depth: Size, masked: bool) -> bool:
+        """Whether a fused kernel takes fewer key-value heads than query heads.
+
+        On CUDA only FlashAttention does. Some GPUs' backward pass has no depth above 192.
+        """
+        flash = element_bytes == 2 and not masked and depth == v_depth
+        return self.device != "cuda" or (flash and isinstance(depth, int) and depth <= 192)
+
     def backward_flops(self, node: Node, needed: Needed) -> Size:
         scoring, mixing = self._scoring(node), self._mixing(node)
         if self._fused(node, needed):
@@ -131,9 +145,13 @@ class Attention:
             # The softmax, and with dropout also the noise and what is left of the weights.
             copies = 3 if node.attributes["random"] else 1
             return *spread, *(self._scores(node) for _ in range(copies))
-        if self.device == "cuda" and q.shape[1] != k.shape[1]:
+        causal = node.attributes["causal"] and q.shape[2] != 1
+        by_query = causal or any(x.shape[-3:-1] not in ((1,), (1, 1)) for x in mask)
+        masked = bool(mask) or (causal and q.shape[2] != k.shape[2])
+        shares = self.shares_heads(itemsize(q.dtype), q.shape[3], v.shape[3], masked)
+        if q.shape[1] != k.shape[1] and by_query and not shares:
             k, v = (intermediate(q.dtype, *x.shape) for x in spread[1:])
-        if node.attributes["causal"] and (mask or q.shape[2] != k.shape[2]):
+        if causal and masked:
             mask = [
                 intermediate(q.dtype, *(mask[0].shape[:-2] if mask else ()), q.shape[2], k.shape[2])
             ]
@@ -161,3 +179,55 @@ class Attention:
 
     def _mixing(self, node: Node) -> Size:
         return 2 * node.inputs[1].shape[2] * node.outputs[0].type.size
+
+
+def window_blocks(window: int, causal: bool) -> tuple[int, int, int]:
+    """The queries in a block, and how many keys it reads before and after its own.
+
+    A block is a quarter of the window, so about a fifth of the scores are wasted.
+    """
+    block = 16 * max(2, math.ceil(window / 64))
+    reach = block * math.ceil((window - 1) / block)
+    return block, reach, 0 if causal else reach
+
+
+def _is_banded(node: Node) -> Size:
+    """1 if a row is longer than the window, and else 0."""
+    return smaller(larger(node.inputs[0].shape[2] - node.attributes["window"], 0), 1)
+
+
+def window_scores(node: Node) -> Size:
+    batch, heads, length, _ = node.inputs[0].shape
+    block, before, after = window_blocks(node.attributes["window"], node.attributes["causal"])
+    in_band = (length + block - 1) // block * block * (before + block + after)
+    banded = _is_banded(node)
+    return batch * heads * (banded * in_band + (1 - banded) * length * length)
+
+
+def window_flops(node: Node) -> Size:
+    return 4 * window_scores(node) * node.inputs[0].shape[3]
+
+
+def window_backward_flops(node: Node, needed: Needed) -> Size:
+    """A band is computed again first."""
+    return (10 + 4 * _is_banded(node)) * window_scores(node) * node.inputs[0].shape[3]
+
+
+def window_retains(node: Node, needed: Needed) -> Sequence[Value]:
+    """A short row also keeps the output, but so does whatever reads that."""
+    q, short = node.inputs[0], 1 - _is_banded(node)
+    mask = intermediate(q.dtype, short * (len(node.inputs) > 3), q.shape[0], q.shape[2], q.shape[2])
+    return *node.inputs, intermediate("float32", short, *q.shape[:3]), mask
+
+
+def window_scratch(node: Node, needed: Needed) -> Size:
+    """A band's mask, queries and output, and its keys and values with their gradients."""
+    q, k = node.inputs[:2]
+    block, before, after = window_blocks(node.attributes["window"], node.attributes["causal"])
+    mask = window_scores(node) // q.shape[1] * itemsize(q.dtype)
+    copies = (before + block + after) // block
+    return _is_banded(node) * (mask + 3 * q.type.nbytes + 4 * copies * k.type.nbytes)
+
+
+def flex_retains(node: Node, needed: Needed) -> Sequence[Value]:
+    return *node.inputs, *node.outputs, intermediate("float32", *node.inputs[0].shape[:3])

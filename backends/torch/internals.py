@@ -10,8 +10,18 @@ from torch import Tensor
 
 # `torch.nn.grad` has no transposed convolution.
 convolution_backward = torch.ops.aten.convolution_backward
+# It copies a list of tensors in a few launches.
+copy_each = torch.ops.aten._foreach_copy_
 # Those that Plait defines with `torch.library`.
 own_operators = torch.ops.plait
+LEFT_TO_DYNAMO: dict[Any, Callable[..., Any]] = {}
+"""Operators that hold a place while a graph is traced, with the function that then takes it."""
+
+
+def is_being_traced() -> bool:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is not None
 
 
 def trace_flat(function: Callable[..., Any], tensors: Sequence[Tensor]) -> Callable[..., Any]:
@@ -20,4 +30,8 @@ def trace_flat(function: Callable[..., Any], tensors: Sequence[Tensor]) -> Calla
 
     with torch.no_grad():
         trace = make_fx(function, tracing_mode="fake", pre_dispatch=True)
-        return trace(*(tensor.detach() for tensor in tensors))
+        flat = trace(*(tensor.detach() for tensor in tensors))
+    for node in flat.graph.nodes:
+        node.target = LEFT_TO_DYNAMO.get(node.target, node.target)
+    flat.recompile()
+    return flat

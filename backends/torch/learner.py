@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -16,6 +15,7 @@ from plait.backends.interface import Backend, Result, derive_seed
 from plait.backends.interpreter import Frame, bind_sizes
 from plait.backends.learner import Checks, Learner, MicroBatches, Totals
 from plait.backends.torch.modules import LayerModule, build_module, compile_layers, recompute_layers
+from plait.backends.torch.rules import BatchedRules, total_norm
 from plait.ops.catalogue import optimizers
 from plait.ops.graph import Arrays, Graph
 from plait.ops.update import LOSS_COUNT, LOSS_SUM, Update
@@ -38,7 +38,7 @@ class TorchLearner(Learner):
         self._random = self.lowered.random
 
         self._fused = backend.traits.updates_in_place(update)
-        self._rules = None if self._fused else backend.compile(update.graph)
+        self._rules = None if self._fused else BatchedRules(backend, update)
         self._groups: dict[int, list[str]] = {}
         for name, rule in update.rules.items():
             self._groups.setdefault(id(rule), []).append(name)
@@ -80,16 +80,7 @@ class TorchLearner(Learner):
     def apply(self, totals: Totals, lr: float, seed: int) -> Tensor:
         if self._rules is None:
             return self._fused_adam(totals, lr)
-        rate = self.backend.feed(self.update.graph, {"lr": np.asarray(lr)})
-        result = self._rules(self.arrays | totals | rate, derive_seed(seed))
-        norm = result.outputs.pop("gradient_norm")
-        # State may be a view of the old weights, which are about to be overwritten.
-        held = {weight.untyped_storage() for weight in self.parameters.values()}
-        for name, state in result.updates.items():
-            self.arrays[name] = state.clone() if state.untyped_storage() in held else state
-        for name, moved in result.outputs.items():
-            self.parameters[name].copy_(moved)
-        return norm
+        return self._rules(self.arrays | totals, lr, derive_seed(seed))
 
     @torch.no_grad()
     def assign(self, arrays: Arrays) -> None:
@@ -100,7 +91,7 @@ class TorchLearner(Learner):
         """What `update.graph` computes for Adam and AdamW, in place and in one pass."""
         gradients = {name: totals[f"gradient.{name}"].contiguous() for name in self.update.rules}
         count = torch.where(totals[LOSS_COUNT] > 0, totals[LOSS_COUNT], 1).float()
-        norm = _norm(list(gradients.values())) / count
+        norm = total_norm(list(gradients.values())) / count
         clip = self.update.clip
         divisor = count if clip is None else count * ((norm + 1e-6) / clip).clamp(min=1)
         for names in self._groups.values():
@@ -124,10 +115,3 @@ class TorchLearner(Learner):
             )
             self.arrays.update(zip(step_names, steps + 1, strict=True))
         return norm
-
-
-def _norm(tensors: list[Tensor]) -> Tensor:
-    if tensors[0].is_cuda:
-        return nn.utils.get_total_norm(tensors)
-    # On the CPU, vector_norm adds in one long chain, and loses digits on a large tensor.
-    return torch.stack([x.square().sum() for x in tensors]).sum().sqrt()

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from plait.backends.interpreter import Frame, Lowerings, Routine, framed
+from plait.backends.torch.costs import has_grouped_kernel
 from plait.backends.torch.internals import convolution_backward
 
 
@@ -56,6 +57,13 @@ def _prod(x: Tensor, *, dims: Sequence[int]) -> Tensor:
 
 
 def _grouped_matmul(x: Tensor, weights: Tensor, groups: Tensor) -> Tensor:
+    if has_grouped_kernel(str(x.dtype).removeprefix("torch."), *weights.shape[1:]) and len(x):
+        ids = torch.arange(len(weights), device=x.device)
+        ends = torch.searchsorted(groups.contiguous(), ids, right=True, out_int32=True)
+        y = F.grouped_mm(x.contiguous(), weights.contiguous().mT, offs=ends)
+        if y.requires_grad:  # The kernel refuses a gradient that is a broadcast.
+            y.register_hook(Tensor.contiguous)
+        return y
     if x.device.type == "meta":  # There are no groups to read, and only the shape matters.
         return F.linear(x, weights[0])
     rows = x.split(torch.bincount(groups, minlength=len(weights)).tolist())

@@ -6,6 +6,7 @@ import math
 import runpy
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from plait.backends.torch import costs
 from plait.backends.traits import (
@@ -19,7 +20,7 @@ from plait.backends.traits import (
 from plait.errors import InputError
 from plait.ops.catalogue import optimizers
 from plait.ops.catalogue.convolution import per_axis
-from plait.ops.graph import Call
+from plait.ops.graph import Call, Node, nodes
 from plait.ops.primitives.declaration import keeps_other_factor, keeps_output, per_input, per_output
 from plait.ops.primitives.linear import product_flops
 from plait.ops.types import is_float, itemsize
@@ -32,7 +33,7 @@ _MOST_HALF_TERMS = 9
 def _attention_guard(call: Call) -> str | None:
     q, k, v = (call.tensors[name] for name in "qkv")
     mask = call.tensors.get("mask")
-    grouped = call.op == "attention.gqa"
+    grouped = call.op in ("attention.gqa", "attention.sliding_window")
     if not (q.shape[0] == k.shape[0] == v.shape[0] and (grouped or q.shape[1] == k.shape[1])):
         return "the batch or head axes broadcast"
     if mask is not None and (mask.ndim < 2 or mask.dtype not in ("bool", q.dtype)):
@@ -46,6 +47,27 @@ def _flash_guard(call: Call) -> str | None:
     if not plain or q.dtype == "float64" or (call.config["causal"] and q.shape[2] != k.shape[2]):
         return "PyTorch might store a score or a mask entry for every query and key"
     return _attention_guard(call)
+
+
+def _window_guard(call: Call) -> str | None:
+    q, k, v = (call.tensors[name] for name in "qkv")
+    mask = call.tensors.get("mask")
+    if q.shape[2:] != k.shape[2:] or q.shape[3] != v.shape[3]:
+        return "queries, keys and values differ in length or depth"
+    if q.dtype == "float64" or any(node.random for node in nodes(call.body)):
+        return "PyTorch might store every score"
+    if mask is not None and (mask.dtype != "bool" or mask.shape[-2:-1] != (1,)):
+        return "the mask is not a boolean one of keys alone"
+    return _attention_guard(call)
+
+
+def _flex_guard(call: Call) -> str | None:
+    depth = call.tensors["q"].shape[3]
+    if "mask" in call.tensors or not ("segments" in call.tensors or "window" in call.config):
+        return "FlexAttention is for segments and windows, with no other mask"
+    if not isinstance(depth, int) or depth < 16:
+        return "FlexAttention needs a depth of at least 16"
+    return _window_guard(call)
 
 
 def _learns_from_the_batch(call: Call) -> str | None:
@@ -162,6 +184,50 @@ def _kernels_costed_for(device: str) -> tuple[Kernel, ...]:
     return attention, replace(attention, name="attention.gqa"), flash, rmsnorm, head
 
 
+_SLIDING_WINDOW = Kernel(
+    "attention.sliding_window",
+    ("q", "k", "v", "mask", "segments"),
+    ("window", "causal", "scale"),
+    settled=("block_size", "dropout"),
+    guard=_window_guard,
+    matmul_flops=costs.window_flops,
+    backward_flops=costs.window_backward_flops,
+    elementwise=costs.window_scores,
+    retains=costs.window_retains,
+    scratch=costs.window_scratch,
+    forward_scratch=lambda node, needed: costs.window_scratch(node, needed) // 2,
+    keeps_layout=True,
+)
+
+
+def _flex_kernels() -> tuple[Kernel, ...]:
+    """How many blocks segments let it skip depends on the data, so none is counted as skipped."""
+    window = replace(
+        _SLIDING_WINDOW,
+        fixed={"flex": True},
+        guard=_flex_guard,
+        backward_flops=lambda node, needed: (
+            5 * cast(Kernel, node.operation).matmul_flops(node) // 2
+        ),
+        retains=costs.flex_retains,
+        scratch=lambda node, needed: 0,
+        forward_scratch=lambda node, needed: 0,
+    )
+    packed = replace(
+        window,
+        config=("causal", "scale"),
+        matmul_flops=attention_flops,
+        elementwise=costs.Attention("cuda").elementwise,
+    )
+    return window, replace(packed, name="attention.sdpa"), replace(packed, name="attention.gqa")
+
+
+def _reads_on_the_host(node: Node) -> bool:
+    if node.operation.name == "grouped_matmul":
+        return not costs.has_grouped_kernel(node.inputs[0].dtype, *node.inputs[1].shape[1:])
+    return node.operation.name == "while"
+
+
 def _has_fused_adam(update: Update) -> bool:
     # The fused kernel takes its gradient scale in float32 only.
     return all(
@@ -177,8 +243,9 @@ _SIGNED_OR_BYTES_ONLY = (
 )  # fmt: skip
 
 
-def torch_traits(name: str) -> Traits:
+def torch_traits(name: str, *, tf32: bool = False, flex_attention: bool = False) -> Traits:
     """`name` is PyTorch's own for the device."""
+    preferred = _flex_kernels() if flex_attention else ()
     on_host = Traits(
         name=name,
         device="cpu",
@@ -189,9 +256,10 @@ def torch_traits(name: str) -> Traits:
         process_group_class="plait.backends.torch.distributed:TorchProcessGroup",
         host_memory=True,
         compile_break_even=1e9,  # docs/performance.md has where both of these come from.
-        kernels=(*_KERNELS, *_kernels_costed_for(name)),
+        kernels=(*preferred, *_KERNELS, *_kernels_costed_for(name), _SLIDING_WINDOW),
         missing_for=dict.fromkeys(("uint16", "uint32", "uint64"), _SIGNED_OR_BYTES_ONLY),
-        eager_only=("while", "grouped_matmul"),
+        eager_only=_reads_on_the_host,
+        update_batch=2**18,
         updates_in_place=_has_fused_adam,
     )
     if name != "cuda":
@@ -203,6 +271,8 @@ def torch_traits(name: str) -> Traits:
         host_memory=False,
         probe_capacity=_gpu_capacity,
         nccl=True,
+        tf32=tf32,
+        update_batch=2**25,
         compile_break_even=2e10,
         compiler_modules=("triton",),
     )

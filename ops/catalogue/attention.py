@@ -228,6 +228,7 @@ def flash(
     refs=["arXiv:2004.05150"],
     example=[
         f"{_GROUPED}, window=2, block_size=2",
+        f"{_QKV}, window=2",
         f"{_GROUPED}, {_SEGMENTS}, window=3, block_size=2",
         f"{_GROUPED}, {_PADDING}, window=2, causal=False, block_size=2",
     ],

@@ -14,6 +14,7 @@ from plait.ops.costs.work import Work, total_work
 from plait.ops.graph import Graph, Variable
 from plait.ops.passes import lower
 from plait.ops.patterns import layer_of
+from plait.ops.rule_batches import RuleBatch, rule_batches
 from plait.ops.sizes import evaluate
 from plait.ops.update import LOSS_SUM, Update
 
@@ -47,6 +48,8 @@ class Worker:
     recompute: bool = False
     in_place: bool = False
     """Whether the update writes over the old weights and state."""
+    update_batch: int | None = None
+    """If it does not as a whole, but a batch of like weights at a time: their most elements."""
     on_host: bool = False
     """Whether the device's memory is also where weights are loaded and checkpoints are made."""
 
@@ -115,8 +118,18 @@ class Worker:
             return 0
         if self.in_place:  # One gradient at a time is squared, for the norm.
             return max(self._shard([self.lowered.parameters[n]]) for n in self.update.rules)
+        if self.update_batch and not self.update.search:
+            batches = rule_batches(self.update, self.update_batch)
+            return max(map(_batch_scratch, batches)) // self.shards
         rules = lower(self.update.graph)
         return footprint(record(rules), {}, rules.sources.values()).peak // self.shards
+
+
+def _batch_scratch(batch: RuleBatch) -> int:
+    """Several weights are first copied into one stack, as are their gradients and state."""
+    count, graph = len(batch.reads), batch.lowered
+    resident = graph.sources.values() if count == 1 else ()
+    return count * footprint(record(graph), {}, resident).peak
 
 
 def _bytes(variables: Iterable[Variable]) -> int:

@@ -76,7 +76,7 @@ def key_of(
             "config": step.identity(types),
             "file": named_files(planned),
             "seed": planned.setting.seed if step.seeded else None,
-            "backend": f"{backend.name}/{backend.device_kind}" if step.uses_backend else None,
+            "backend": backend.key if step.uses_backend else None,
             "code": planned.code_digest,
             "graph": graph_digest(planned, types, gives),
             "version": versions | {name: release_of(name) for name in libraries_of(planned)},

@@ -67,6 +67,7 @@ class Budget:
             replicated=settings.workers > 1 and not settings.layout.sharded,
             recompute=settings.activation_checkpointing,
             in_place=traits.updates_in_place(self.update),
+            update_batch=traits.update_batch,
             on_host=traits.host_memory,
         )
 

@@ -18,14 +18,15 @@ from plait.ops.sizes import evaluate
 CPU = open_backend(BackendChoice())
 aten = torch.ops.aten
 
-# FlopCounterMode passes over the CPU's fused attention. These are its formulas for CUDA's.
-_FUSED_ATTENTION = {
+# FlopCounterMode passes over these. For the CPU's fused attention, it has formulas for CUDA's.
+_UNCOUNTED = {
     aten._scaled_dot_product_flash_attention_for_cpu: (
         lambda q, k, v, *_, **__: flop_counter.sdpa_flop_count(q, k, v)
     ),
     aten._scaled_dot_product_flash_attention_for_cpu_backward: (
         lambda grad, q, k, v, *_, **__: flop_counter.sdpa_backward_flop_count(grad, q, k, v)
     ),
+    aten._grouped_mm: lambda a, b, *_, **__: 2 * a[0] * a[1] * b[-1],
 }
 
 
@@ -60,7 +61,7 @@ class Eager:
 
     def flops(self):
         """Of the forward pass, and of both."""
-        with flop_counter.FlopCounterMode(display=False, custom_mapping=_FUSED_ATTENTION) as mode:
+        with flop_counter.FlopCounterMode(display=False, custom_mapping=_UNCOUNTED) as mode:
             loss, forward = self.loss(), mode.get_total_flops()
             loss.backward()
         return forward, mode.get_total_flops()
