@@ -5,20 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
+from itertools import compress
 from pathlib import Path
+from typing import TypeVar
 
 from plait.errors import InputError, located
+from plait.ops.fused_head import FUSED_HEAD, fuse_heads
 from plait.ops.graph import Call, Graph, Node, nodes
 from plait.ops.passes import lower
-from plait.ops.primitives.declaration import Costed, Retains, keeps_inputs
+from plait.ops.primitives.declaration import Costed, Retains, keeps_inputs, per_output
 from plait.ops.registry import find_op
 from plait.ops.sizes import Size
 from plait.ops.types import is_float
 from plait.ops.update import Update
 
+X = TypeVar("X")
+_NOT_FLOATS = ("mask", "segments")
+
 
 def one_float_type(call: Call) -> str | None:
-    dtypes = {value.dtype for name, value in call.tensors.items() if name != "mask"}
+    dtypes = {value.dtype for name, value in call.tensors.items() if name not in _NOT_FLOATS}
     if len(dtypes) > 1 or not is_float(dtypes.pop()):
         return "the inputs are not all of one float type"
     return None
@@ -39,6 +45,8 @@ class Kernel(Costed):
     """May include `random`: whether the expansion draws random numbers."""
     settled: tuple[str, ...] = ()
     """Config that only decides which tensors there are. Any other must be at its default."""
+    fixed: Mapping[str, object] = field(default_factory=dict)
+    """Further keywords, which tell it from another kernel for the same op."""
     guard: Callable[[Call], str | None] = one_float_type
     """The reason why the kernel cannot take this call, if there is one."""
     tolerance: float = 1e-5
@@ -57,7 +65,7 @@ class Kernel(Costed):
     def node(self, call: Call) -> Node:
         random = any(node.random for node in nodes(call.body))
         given = {**call.config, "random": random}
-        attributes = {key: given[key] for key in self.config}
+        attributes = {key: given[key] for key in self.config if key in given} | dict(self.fixed)
         attributes["present"] = tuple(name in call.tensors for name in self.tensors)
         return Node(
             replace(self, random=True) if random else self,
@@ -71,6 +79,55 @@ class Kernel(Costed):
 def attention_flops(node: Node) -> Size:
     q, k = node.inputs[:2]
     return 2 * k.shape[2] * (q.type.size + node.outputs[0].type.size)
+
+
+def named_inputs(node: Node, each: Sequence[X]) -> dict[str, X]:
+    """`each` has one item for each input of a kernel's node. Here they are by the inputs' names."""
+    assert isinstance(node.operation, Kernel)
+    names = compress(node.operation.tensors, node.attributes["present"])
+    return dict(zip(names, each, strict=True))
+
+
+def _head_guard(call: Call) -> str | None:
+    floats = dict(call.tensors)
+    if floats.pop("target").dtype != "int64":
+        return "the targets are not int64 class ids"
+    return None if all(is_float(x.dtype) for x in floats.values()) else "an input is not a float"
+
+
+def _head_products(node: Node) -> dict[str, Size]:
+    """The FLOPs of one product for each factor, which are also those of its gradient."""
+    given = named_inputs(node, node.inputs)
+    logits = given["target"].type.size * given["weight"].shape[0]
+    factors = given.keys() - {"target", "bias"}
+    return {name: 2 * logits * given[name].shape[-1] for name in factors}
+
+
+def _head_flops(node: Node) -> Size:
+    products = _head_products(node)
+    return products["x"] + products.get("low", 0)
+
+
+def _head_backward_flops(node: Node, needed: Sequence[bool]) -> Size:
+    wanted = named_inputs(node, needed)
+    gradients = sum(flops for name, flops in _head_products(node).items() if wanted[name])
+    return gradients if node.attributes.get("summed") else gradients + _head_flops(node)
+
+
+HEAD_KERNEL = Kernel(
+    FUSED_HEAD,
+    ("x", "weight", "target", "bias", "low", "low_weight"),
+    ("ignore_index", "label_smoothing", "predicts", "summed"),
+    guard=_head_guard,
+    matmul_flops=_head_flops,
+    backward_flops=_head_backward_flops,
+    elementwise=lambda node: per_output(node) * node.inputs[1].shape[0],
+)
+"""A backend that has this kernel gets heads fused with their losses: see `ops.fused_head`.
+
+It converts its other float inputs to the type of `x`. It gives the losses, in float32 at least,
+and then the predictions if it `predicts`. `summed` is False where it is not given.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,12 +169,18 @@ class Traits:
     """What must be installed for it to compile."""
 
     kernels: Sequence[Kernel] = ()
+    fused_head_classes: int = 4096
+    """The fewest classes at which a head is fused with its loss, given `HEAD_KERNEL`."""
     missing_dtypes: Mapping[str, str] = field(default_factory=dict)
     """Each with the way out."""
     missing_for: Mapping[str, Collection[str]] = field(default_factory=dict)
     """For a type that it does have, the primitives that cannot take it."""
-    eager_only: Collection[str] = ()
-    """Primitives that read values on the host as they run, so that no compiler can trace them."""
+    eager_only: Callable[[Node], bool] = lambda node: False
+    """Whether a node reads values on the host as it runs, so that no compiler can trace it."""
+    tf32: bool = False
+    """Whether float32 products may round their inputs to TF32."""
+    update_batch: int | None = None
+    """If a rule that it does not fuse moves like weights together: the most elements at once."""
     updates_in_place: Callable[[Update], bool] = lambda update: False
     """Whether new weights and optimizer state take the very memory of the old."""
 
@@ -127,7 +190,12 @@ class Traits:
 
     def lower(self, graph: Graph) -> Graph:
         """The nodes that this backend runs for `graph`."""
-        return lower(graph, self._fuse)
+        return lower(self.with_fused_heads(graph), self._fuse)
+
+    def with_fused_heads(self, graph: Graph) -> Graph:
+        if all(kernel.name != FUSED_HEAD for kernel in self.kernels):
+            return graph
+        return fuse_heads(graph, self.fused_head_classes)
 
     def _fuse(self, call: Call) -> Node | None:
         kernel = self.kernel_for(call)
@@ -144,7 +212,7 @@ class Traits:
                     if name in self.missing_for.get(dtype, ()):
                         way_out = "convert it to int64 first"
                         raise InputError(f"{backend} has no {name} for {dtype}", hint=way_out)
-                if compiled and name in self.eager_only:
+                if compiled and self.eager_only(node):
                     way_out = "set train.compile=false, or use backend=xla"
                     raise InputError(f"{backend} cannot compile {name}", hint=way_out)
 
