@@ -45,6 +45,7 @@ train:
   micro_batch_size: null  # or auto, for the largest that fits
   memory_gb: null
   check_memory: true
+  peak_tflops: null  # for train/mfu, on a device whose rated peak Plait does not know
   context: null
   pack: false     # fill windows with whole rows, such as instructions
   isolate: false  # keep the documents that experiment=pretrain packs from seeing each other

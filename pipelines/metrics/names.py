@@ -27,6 +27,7 @@ _READINGS = {
     "train/tokens_per_second": Reading("max", per_token=True),
     "train/examples_per_second": Reading("max"),
     "train/flops_per_second": Reading("max"),
+    "train/mfu": Reading("max"),
     "train/padding": Reading("min"),
     "train/peak_memory_gb": Reading("min"),
     "train/predicted_peak_memory_gb": Reading("min"),

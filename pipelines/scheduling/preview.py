@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from plait.pipelines.planning.cache_misses import KeyHistory
 from plait.pipelines.planning.costing.dry_run import cost_plan
+from plait.pipelines.planning.costing.duration import Duration, estimate
 from plait.pipelines.planning.costing.report import Report
 from plait.pipelines.planning.plan import Plan
 from plait.pipelines.scheduling.scheduler import task_for
@@ -21,6 +22,11 @@ class Preview:
 
     steps: Mapping[str, Mapping[str, Any]]
     model: Report | None
+    duration: Duration | None = None
+
+    def timed(self, device: str | None, mfu: float | None) -> Preview:
+        """With the time that its training would take on a device."""
+        return replace(self, duration=estimate(self.model, device, mfu))
 
     def to_json(self) -> dict[str, Any]:
         # Through text, so that callers in Python get exactly what the command prints.

@@ -44,7 +44,7 @@ from plait.pipelines.training.auto import agreed_rows, without_auto
 from plait.pipelines.training.budget import GIB, Budget, open_axes, sizes_for
 from plait.pipelines.training.length import Length
 from plait.pipelines.training.loop import Loop
-from plait.pipelines.training.meter import FLOP_RATE, PADDING, Meter
+from plait.pipelines.training.meter import FLOP_RATE, MFU, PADDING, Meter
 from plait.pipelines.training.micro_batches import MicroBatcher
 from plait.pipelines.training.packing import check_packing, training_graph
 from plait.pipelines.training.settings import Training
@@ -98,7 +98,7 @@ class Fit(Step, Training):
             raise InputError("training never validates", place=place, hint="set train.eval_every")
 
     def identity(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        inert = {"log_every", "checkpoint", "compile", "memory_gb", "check_memory"}
+        inert = {"log_every", "checkpoint", "compile", "memory_gb", "check_memory", "peak_tflops"}
         config = self.model_dump(mode="json", exclude={*inert, "activation_checkpointing"})
         divided = self.fixed_micro_batch or self.workers > 1
         if not (divided and self.graphs(inputs["model"])[0].placement_sensitive):
@@ -181,7 +181,7 @@ class Fit(Step, Training):
         threads = backend.limit_threads(start.position.threads if start else None)
         feed = Feed(trained, data.type, examples, learner.bucket)
         batches = MicroBatcher(settings, context, learner.group, examples, feed)
-        meter = Meter(budget, examples.unit, feed.token_inputs, learner.group, peak)
+        meter = Meter(budget, examples.unit, feed.token_inputs, learner.group, peak, backend.device)
         series = Series(context)
 
         with TemporaryDirectory(dir=context.output.parent, prefix=f"{context.output.name}-") as tmp:
@@ -207,7 +207,7 @@ class Fit(Step, Training):
                 loop = Loop(settings, context, learner, drawn, meter, validator, writer, series)
                 loop.run(first, validation_due=bool(start and start.position.validation_due))
 
-        context.report(series.latest("train/loss", meter.rate_name, FLOP_RATE, PADDING))
+        context.report(series.latest("train/loss", meter.rate_name, FLOP_RATE, MFU, PADDING))
         context.report(series.latest(f"train/{examples.unit}", "train/epochs"))
         context.report({"train/predicted_peak_memory_gb": budget.memory(rows).peak / GIB})
         context.report({"train/peak_memory_gb": peak() / GIB})

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from plait.backends.interpreter import bind_sizes
 from plait.backends.process_group import ProcessGroup
-from plait.ops.sizes import evaluate
+from plait.ops.sizes import Size, evaluate
 from plait.pipelines.data.batches import Batch
 from plait.pipelines.training.budget import GIB, Budget
+from plait.pipelines.training.rated_peaks import model_flops, products_in, rated_flops
 
-FLOP_RATE, PADDING = "train/flops_per_second", "train/padding"
+FLOP_RATE, MFU, PADDING = "train/flops_per_second", "train/mfu", "train/padding"
 
 
 class Meter:
@@ -26,21 +28,27 @@ class Meter:
         tokens: Sequence[str],
         group: ProcessGroup,
         peak: Callable[[], int],
+        device: str,
     ) -> None:
         """`tokens` are the inputs that are counted. `peak` gives the most bytes held so far."""
         self.unit, self.rate_name = unit, f"train/{unit}_per_second"
         self._update, self._work = budget.update, budget.worker.work.training
+        settings = budget.settings
+        products = products_in(settings.precision, budget.backend)
+        self._rated = rated_flops(device, products, settings.workers, settings.peak_tflops)
+        self._model_work = model_flops(budget.worker) if self._rated else 0
         self._tokens, self._group, self._peak = tokens, group, peak
         self._cpu, self._wall = time.process_time(), time.perf_counter()
         self.restart()
 
     def restart(self) -> None:
-        self._count, self._padded, self._flops, self._start = 0, 0, 0, time.perf_counter()
+        self._count, self._padded, self._start = 0, 0, time.perf_counter()
+        self._sizes: Counter[tuple[tuple[str, int], ...]] = Counter()
 
     def add(self, micro_batches: Sequence[Batch], count: int) -> None:
-        """One update's work. FLOPs are those of its matmuls, padding included."""
+        """One update's work. Its FLOPs are those of its matmuls, padding included."""
         inputs = self._update.measured.inputs
-        self._flops += sum(evaluate(self._work, bind_sizes(inputs, b)) for b in micro_batches)
+        self._sizes.update(tuple(bind_sizes(inputs, batch).items()) for batch in micro_batches)
         self._count += count
         self._padded += sum(math.prod(b[n].shape[:2]) for b in micro_batches for n in self._tokens)
 
@@ -60,8 +68,15 @@ class Meter:
             figures[PADDING] = 1 - count / padded
         # A line search runs the model as often as it needs to, so its work is not known.
         if not self._update.search:
-            figures[FLOP_RATE] = rate * self._flops / max(self._count, 1)
+            figures[FLOP_RATE] = rate * self._each(self._work)
+            if self._rated:
+                figures[MFU] = rate * self._each(self._model_work) / self._rated
         return {**figures, "train/cpu_percent": self._cpu_percent()}
+
+    def _each(self, flops: Size) -> float:
+        """For each token or example so far."""
+        total = sum(n * evaluate(flops, dict(sizes)) for sizes, n in self._sizes.items())
+        return total / max(self._count, 1)
 
     def _cpu_percent(self) -> float:
         """This process's use of the CPU since the last call. One whole core is 100."""

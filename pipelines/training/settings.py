@@ -86,6 +86,8 @@ class Training(Config):
     """Each worker's memory in GiB; by default what its device turns out to have."""
     check_memory: bool = True
     """Whether to refuse a step that is predicted not to fit."""
+    peak_tflops: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """Each device's rated TFLOP/s in the precision used, for `train/mfu`; by default a known one's."""
     context: PositiveInt | None = None
     """Tokens in a window; by default the model's context."""
     pack: bool = False

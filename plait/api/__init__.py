@@ -50,12 +50,17 @@ def prepare(app: App, overrides: Sequence[str], multirun: bool) -> Trial | Sweep
 
 @state_restored()
 def plan(
-    overrides: Sequence[str] | str = (), *, model: str | None = None, config_dir: str | None = None
+    overrides: Sequence[str] | str = (),
+    *,
+    model: str | None = None,
+    config_dir: str | None = None,
+    device: str | None = None,
+    mfu: float | None = None,
 ) -> dict[str, Any]:
     """Check a manifest, or cost a `model` alone, and give what `plait plan --json` prints."""
     app, listed = App(config_dir), _listed(overrides)
     found = preview_manifest(app, listed) if model is None else preview_model(app, model, listed)
-    return found.to_json()
+    return found.timed(device, mfu).to_json()
 
 
 def _listed(overrides: Sequence[str] | str) -> list[str]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,11 +23,12 @@ from plait.pipelines.models.model import Model
 from plait.pipelines.models.templates import amended, template
 from plait.pipelines.planning.code.own_imports import import_for_run
 from plait.pipelines.planning.costing.presets import described
-from plait.pipelines.planning.costing.report import cost_model
+from plait.pipelines.planning.costing.report import Report, cost_model
 from plait.pipelines.planning.manifest import Manifest
 from plait.pipelines.planning.plan import compile_plan
 from plait.pipelines.scheduling.preview import Preview, preview
 from plait.pipelines.store.run_index import model_folder
+from plait.pipelines.training.length import Length
 from plait.pipelines.training.settings import Training
 from plait.services import cluster
 from plait.services.launch import open_store
@@ -68,7 +71,19 @@ def preview_model(app: App, name: str, overrides: Sequence[str]) -> Preview:
         training = training.model_copy(update={"batch_size": rows})
     check_context(model, training.context, "train.context")
     training.check_shares(manifest.backend)
-    return Preview({}, cost_model(model, training, manifest.backend))
+    report = cost_model(model, training, manifest.backend)
+    if any(o.lstrip("+").startswith(("train.steps=", "train.tokens=")) for o in overrides):
+        report = replace(report, length=_full_rows(report, training))
+    return Preview({}, report)
+
+
+def _full_rows(report: Report, training: Training) -> Length | None:
+    """With no data, every row is taken to be as long as the one that was costed."""
+    if training.epochs or (training.tokens and report.unit != "token"):
+        return None
+    sizes = (n for name, n in report.sizes.items() if name == "time" and report.unit == "token")
+    row = Fraction(next(sizes, 1))
+    return Length.by_means(training, f"{report.unit}s", {"": row}, {})
 
 
 def _changed(model: Model, changes: dict[str, Any]) -> Model:

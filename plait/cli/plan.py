@@ -12,10 +12,12 @@ from plait.cli.display import aligned, printable
 from plait.errors import InputError
 from plait.ops.costs.tree import CostTree
 from plait.pipelines.planning.costing import wording
+from plait.pipelines.planning.costing.duration import USUAL_MFU
 from plait.pipelines.planning.costing.page import report_page
 from plait.pipelines.planning.costing.presets import cost_packaged
 from plait.pipelines.planning.costing.report import Report
 from plait.pipelines.scheduling.preview import Preview
+from plait.pipelines.training.rated_peaks import RATINGS
 
 Row = Sequence[str]
 
@@ -30,8 +32,10 @@ def main(arguments: Sequence[str]) -> int:
     add("--depth", type=int, default=3, help="levels of the model's tree to show (default: 3)")
     add("--lowering", action="store_true", help="show which composites run as native kernels")
     add("--html", metavar="FILE", type=Path, help="write the model as a self-contained page")
+    add("--device", metavar="NAME", help=f"estimate the time on one of: {', '.join(RATINGS)}")
+    add("--mfu", type=float, help=f"the share of its peak to assume (default: {USUAL_MFU})")
     args = parser.parse_intermixed_args(arguments)
-    preview = _preview(args.model, args.overrides, args.config_dir)
+    preview = _preview(args.model, args.overrides, args.config_dir).timed(args.device, args.mfu)
     if (args.html or args.lowering) and not preview.model:
         raise InputError("no step of this pipeline makes a model", hint="give one with --model")
     if args.html and preview.model:
@@ -42,6 +46,9 @@ def main(arguments: Sequence[str]) -> int:
     blocks = [aligned(list(_steps(preview.steps)))] if preview.steps else []
     if preview.model:
         blocks += [_lowering(preview.model)] if args.lowering else _model(preview.model, args.depth)
+    if preview.model and preview.duration:
+        blocks += [_section(*wording.timing(preview.model, preview.duration))]
+        blocks += [preview.duration.assumption()]
     print(printable("\n\n".join(blocks)))
     return 0
 
@@ -80,8 +87,12 @@ def _model(report: Report, depth: int) -> Iterator[str]:
     header = ("node", "op", "output", *wording.COLUMNS)
     yield aligned([header, *_tree(report.tree, depth)], numbers=len(wording.COLUMNS))
     for heading, figures in wording.sections(report).items():
-        yield f"{heading}\n{aligned([(f'  {key}', n) for key, n in figures.items()], numbers=1)}"
+        yield _section(heading, figures)
     yield from wording.caveats(report)
+
+
+def _section(heading: str, figures: Mapping[str, str]) -> str:
+    return f"{heading}\n{aligned([(f'  {key}', n) for key, n in figures.items()], numbers=1)}"
 
 
 def _tree(part: CostTree, depth: int, indent: str = "") -> Iterator[Row]:

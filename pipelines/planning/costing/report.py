@@ -22,6 +22,7 @@ from plait.pipelines.models.model import Model
 from plait.pipelines.training.budget import Budget, open_axes, sizes_for
 from plait.pipelines.training.length import Length
 from plait.pipelines.training.packing import training_graph
+from plait.pipelines.training.rated_peaks import model_flops, products_in
 from plait.pipelines.training.settings import Training
 
 _ASSUMED_VOCAB, _ASSUMED_CLASSES, _ASSUMED_LENGTH = 1024, 2, 16_384
@@ -37,6 +38,8 @@ class Flops:
     recomputed: float
     elementwise: float
     """Elements that the forward pass computes outside matrix products."""
+    model: float | None
+    """Those of `training` that MFU counts."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,10 @@ def cost_model(
     graph = training_graph(model, training, assumed) if training else model.graph(sizes=assumed)
     estimated = bool(assumed)
     lengths, guessed = row_lengths(model, graph, data, training.context if training else None)
-    settings: dict[str, Any] = {"backend": backend.label, "precision": precision}
+    settings: dict[str, Any] = {
+        "backend": backend.label,
+        "precision": products_in(precision, backend),
+    }
     available = refusal = None
     if training:
         update = build_update(with_loss(graph), training.optimizer, training.clip, precision)
@@ -107,6 +113,7 @@ def cost_model(
         refusal = budget.refusal(rows, device)
         shown = {"batch_size", "workers", "strategy", "activation_checkpointing"}
         settings |= {"optimizer": training.optimizer.op, **training.model_dump(include=shown)}
+        settings |= training.model_dump(include={"peak_tflops"}, exclude_none=True)
     else:
         worker, rows = Worker(traits.lower(graph), on_host=traits.host_memory), 1
         passing = worker.footprint(sizes_for(graph, rows, lengths))
@@ -115,9 +122,15 @@ def cost_model(
     tokens = graph.inputs.get("tokens")
     items = evaluate(product(tokens.shape), sizes) if tokens is not None else rows
     counts, work = count_parameters(worker.lowered, sizes, items), worker.work
-    forward, total, again, elementwise = (
+    forward, total, again, elementwise, useful = (
         _whole(evaluate(n, sizes) / items)
-        for n in (work.forward, work.training, work.recomputed, work.elementwise)
+        for n in (
+            work.forward,
+            work.training,
+            work.recomputed,
+            work.elementwise,
+            model_flops(worker),
+        )
     )
     rules = explain_update(traits, worker.update) if worker.update else []
     measured = worker.update.measured if worker.update else graph
@@ -130,7 +143,7 @@ def cost_model(
         unit="example" if tokens is None else "token",
         sizes=sizes,
         settings=settings | {"micro_batch_size": rows},
-        flops=Flops(forward, total if training else None, again, elementwise),
+        flops=Flops(forward, training and total, again, elementwise, training and useful),
         memory=MemoryUse(
             **asdict(worker.memory(passing)),
             key_value_cache=key_value_cache(graph, sizes),

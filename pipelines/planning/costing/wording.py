@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from plait.ops.costs.tree import CostTree
+from plait.pipelines.planning.costing.duration import Duration
 from plait.pipelines.planning.costing.report import Report
 from plait.pipelines.training.budget import in_words
 
@@ -59,6 +60,14 @@ def sections(report: Report) -> dict[str, dict[str, str]]:
         "Memory for each worker": {label: in_words(n) for label, n in sizes.items() if n},
         **({"Training in all": report.length.figures(flops.training)} if report.length else {}),
     }
+
+
+def timing(report: Report, duration: Duration) -> tuple[str, dict[str, str]]:
+    """A heading and its figures."""
+    figures = {f"{report.unit}s a second": f"{duration.rate:,.0f}"}
+    if (hours := duration.hours) is not None:
+        figures["hours"] = f"{hours:,.2f}" if hours >= 0.01 else "under 0.01"
+    return f"Estimated time on {duration.devices} x {duration.device}", figures
 
 
 def conditions(report: Report) -> str:
