@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from benchmarks.timing import Bench
 
 ROWS = {
+    "defaults": "training",
     "small": "training",
     "wide": "training",
     "profile": "update",
@@ -21,27 +22,27 @@ ROWS = {
     "distilgpt2": "inference",
     "kernels": "kernels",
 }
+GPU_ROWS = dict.fromkeys(("gpu_gpt2", "gpu_llama", "gpu_small", "gpu_xla"), "accelerator")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"by default all of: {', '.join(ROWS)}")
+    rows = f"by default all of: {', '.join(ROWS)}; with a GPU: {', '.join(GPU_ROWS)}"
+    parser.add_argument("rows", nargs="*", help=rows)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--text", type=Path, help="by default Python's help topics")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--rehearse", action="store_true", help="run GPU rows tiny, on the CPU")
     args = parser.parse_args()
-    if unknown := set(args.rows) - ROWS.keys():
+    modules = ROWS | GPU_ROWS
+    if unknown := set(args.rows) - modules.keys():
         parser.error(f"unknown rows: {', '.join(unknown)}")
     with TemporaryDirectory() as folder:
         text = Path(folder, "text.txt")
         content = args.text.read_text() if args.text else "\n".join(topics.values())
         text.write_bytes(content.encode("ascii", "ignore"))
-        bench = Bench(Path(folder), text, args.rounds)
-        if args.device == "cuda":
-            importlib.import_module("benchmarks.accelerator").compare(bench)
-            return
+        bench = Bench(Path(folder), text, args.rounds, args.rehearse)
         for row in args.rows or ROWS:
-            getattr(importlib.import_module(f"benchmarks.{ROWS[row]}"), row)(bench)
+            getattr(importlib.import_module(f"benchmarks.{modules[row]}"), row)(bench)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,16 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.peers.recipe import SHAPES
+from plait.services.privacy import NO_TELEMETRY
 
 Contenders = Mapping[str, Callable[[], float]]
+ROOT = Path(__file__).parents[1]
+
+
+def environment(folder: Path) -> dict[str, str]:
+    """For a process that imports this checkout, and keeps its runs in `folder`."""
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, **NO_TELEMETRY, "PYTHONPATH": paths, "PLAIT_HOME": str(folder / "home")}
 
 
 @dataclass(frozen=True)
@@ -24,11 +32,12 @@ class Bench:
     """Scratch space, and the current folder of all that is timed."""
     text: Path
     rounds: int
+    rehearsal: bool = False
+    """Whether the CPU and tiny models stand in for a GPU's."""
 
     @property
     def env(self) -> dict[str, str]:
-        paths = {"PYTHONPATH": Path(__file__).parents[1], "PLAIT_HOME": self.folder / "home"}
-        return {**os.environ, **{name: str(path) for name, path in paths.items()}}
+        return environment(self.folder)
 
     def vocab(self, shape: str) -> int:
         return SHAPES[shape].vocab or len(set(self.text.read_text()))
@@ -50,10 +59,10 @@ class Bench:
         )
         return json.loads((self.folder / "out/result.json").read_text())
 
-    def peer(self, name: str, *arguments: object) -> float:
-        """Its tokens a second."""
+    def peer(self, name: str, *arguments: object) -> dict[str, float]:
+        """Its `tokens_per_second`, and on a GPU its `peak_memory_gb`."""
         lines = self.python("-m", f"benchmarks.peers.{name}", self.text, *arguments).splitlines()
-        return next(json.loads(x)["tokens_per_second"] for x in lines if "tokens_per_second" in x)
+        return next(json.loads(x) for x in lines if "tokens_per_second" in x)
 
     def compare(self, title: str, unit: str, contenders: Contenders) -> dict[str, float]:
         """Print each median, and its speed against the last contender's in the same round."""

@@ -2,25 +2,42 @@
 
 from __future__ import annotations
 
+import shutil
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from benchmarks.peers.recipe import SHAPES
 from benchmarks.timing import Bench
 from benchmarks.update import matmul_rate
 
+Figures = dict[str, float]
+_STEPS = {"small": 200, "wide": 12}
+
+
+def defaults(bench: Bench) -> None:
+    """Both models, with no setting for speed, against the eager loop alone."""
+    for shape, steps in _STEPS.items():
+        contenders = {
+            "Plait": partial(plait, bench, shape, steps),
+            "eager PyTorch": partial(peer, bench, shape, steps, "torch_loop"),
+        }
+        race(bench, f"Training the {shape} model, {steps} updates", contenders)
+
 
 def small(bench: Bench) -> None:
-    _against_peers(bench, "small", steps=120)
+    _against_peers(bench, "small")
 
 
 def wide(bench: Bench) -> None:
-    _against_peers(bench, "wide", steps=8)
+    _against_peers(bench, "wide")
 
 
 def overrides_for(shape: str, steps: int) -> list[str]:
     sizes = SHAPES[shape]
     model = ("layers", "heads", "width", "context", "vocab")
+    llama = ("model=llama", f"model.kv_heads={sizes.kv_heads}", f"model.hidden={sizes.hidden}")
     return [
+        *((*llama, "model.tied=false") if sizes.kv_heads else ()),
         *(f"model.{key}={getattr(sizes, key) or 'null'}" for key in model),
         f"train.batch_size={sizes.batch}",
         f"train.steps={steps}",
@@ -28,28 +45,49 @@ def overrides_for(shape: str, steps: int) -> list[str]:
     ]
 
 
-def _against_peers(bench: Bench, shape: str, steps: int) -> None:
-    def plait(*more: str) -> float:
-        result = bench.plait(*overrides_for(shape, steps), "steps.bench=null", "cache=false", *more)
-        return result["metrics"]["train/tokens_per_second"]
+def plait(bench: Bench, shape: str, steps: int, *more: str) -> Figures:
+    """Its `train/` metrics, named as a peer's are. The store is then emptied, to spare the disk."""
+    unscored = ("steps.bench=null", "tracking.log_model=false", "store=trained")
+    metrics = bench.plait(*overrides_for(shape, steps), *unscored, *more)["metrics"]
+    shutil.rmtree(bench.folder / "trained")
+    return {name.removeprefix("train/"): value for name, value in metrics.items()}
 
-    def peer(name: str, *more: str) -> float:
-        return bench.peer(name, "--shape", shape, "--steps", steps, *more)
 
-    rates = bench.compare(
-        f"Training the {shape} model, {steps} updates",
-        "Tokens/s",
+def peer(bench: Bench, shape: str, steps: int, name: str, *more: str) -> Figures:
+    return bench.peer(name, "--shape", shape, "--steps", steps, *more)
+
+
+def race(
+    bench: Bench, title: str, contenders: Mapping[str, Callable[[], Figures]]
+) -> dict[str, Figures]:
+    """Print their speeds. Gives each one's last figures, with its median speed."""
+    last: dict[str, Figures] = {}
+
+    def rate(name: str) -> float:
+        last[name] = contenders[name]()
+        return last[name]["tokens_per_second"]
+
+    rates = bench.compare(title, "Tokens/s", {name: partial(rate, name) for name in contenders})
+    return {name: {**last[name], "median": rates[name]} for name in contenders}
+
+
+def _against_peers(bench: Bench, shape: str) -> None:
+    own, other = (partial(run, bench, shape, _STEPS[shape]) for run in (plait, peer))
+    figures = race(
+        bench,
+        f"Training the {shape} model, {_STEPS[shape]} updates",
         {
-            "Plait": plait,
-            "Plait, train.compile=true": partial(plait, "train.compile=true"),
-            "Plait, backend=xla": partial(plait, "backend=xla"),
-            "torch.compile and fused AdamW": partial(peer, "torch_loop", "--compile"),
-            "JAX and optax": partial(peer, "jax_loop"),
-            "transformers' Trainer": partial(peer, "hf_trainer"),
-            "Lightning": partial(peer, "lightning_loop"),
-            "eager PyTorch": partial(peer, "torch_loop"),
+            "Plait": own,
+            "Plait, cluster=none": partial(own, "cluster=none"),
+            "Plait, train.compile=true": partial(own, "train.compile=true"),
+            "Plait, backend=xla": partial(own, "backend=xla"),
+            "torch.compile and fused AdamW": partial(other, "torch_loop", "--compile"),
+            "JAX and optax": partial(other, "jax_loop"),
+            "transformers' Trainer": partial(other, "hf_trainer"),
+            "Lightning": partial(other, "lightning_loop"),
+            "eager PyTorch": partial(other, "torch_loop"),
         },
     )
-    vocab = bench.vocab(shape)
-    reached, limit = rates["Plait"] * SHAPES[shape].flops_per_token(vocab), matmul_rate()
+    reached = figures["Plait"]["median"] * SHAPES[shape].flops_per_token(bench.vocab(shape))
+    limit = matmul_rate()
     print(f"\nPlait runs at {reached / limit:.0%} of the matmul rate of {limit / 1e9:.0f} GFLOP/s.")

@@ -33,7 +33,8 @@ def open_gpt(
     template = (Path(plait.__file__).parent / "conf/model/gpt.yaml").read_text()
     # PyYAML reads 1e-5 as text.
     described = yaml.safe_load(re.sub(r"\b(\d)e-", r"\1.0e-", template))
-    spec = ModelSpec.model_validate(described | asdict(shape) | {"vocab": vocab})
+    sizes = {key: size for key, size in asdict(shape).items() if size}
+    spec = ModelSpec.model_validate(described | {**sizes, "vocab": vocab})
     graph = build_graph(spec, training=True, precision=precision)
     rule = OptimizerSpec.model_validate({"beta2": BETAS[1], "weight_decay": DECAY})
     update = build_update(graph, rule, 1.0, precision)
@@ -47,11 +48,10 @@ def step_on_noise(learner: Learner, shape: Shape, vocab: int, seed: int) -> Outc
     return learner.step([{"tokens": ids[:, :-1], "targets": ids[:, 1:]}], 1e-4, seed)
 
 
-def matmul_rate(device: str = "cpu") -> float:
+def matmul_rate() -> float:
     """FLOPs a second on large square matrices: the limit for any of the contenders."""
-    size, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
-    x = torch.randn(size, size, dtype=dtype, device=device)
-    return 2 * size**3 / min(seconds(lambda: float((x @ x)[0, 0]))() for _ in range(10))
+    x = torch.randn(2048, 2048)
+    return 2 * len(x) ** 3 / min(seconds(lambda: float((x @ x)[0, 0]))() for _ in range(10))
 
 
 def profile(bench: Bench) -> None:

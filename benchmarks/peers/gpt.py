@@ -63,3 +63,9 @@ class Batches(torch.utils.data.IterableDataset):
     def __next__(self) -> dict[str, Tensor]:
         tokens, labels = map(torch.from_numpy, self.recipe.batch())
         return {"tokens": tokens, "labels": labels}
+
+
+def peak_memory() -> dict[str, float]:
+    """As Plait measures it on a GPU."""
+    used = torch.cuda.is_initialized()
+    return {"peak_memory_gb": torch.cuda.max_memory_allocated() / 2**30} if used else {}

@@ -21,13 +21,16 @@ class Shape:
     batch: int
     vocab: int | None = None
     """By default, the number of characters in the text."""
+    kv_heads: int | None = None
+    """With `hidden`, it makes the model a Llama."""
+    hidden: int | None = None
 
     @property
     def tokens(self) -> int:
         return self.batch * self.context
 
     def flops_per_token(self, vocab: int) -> int:
-        """Forward and backward, with attention over the full square."""
+        """Of a GPT: forward and backward, with attention over the full square."""
         layer = 12 * self.width**2 + 2 * self.context * self.width
         return 6 * (self.layers * layer + vocab * self.width)
 
@@ -35,7 +38,10 @@ class Shape:
 SHAPES = {
     "small": Shape(4, 4, 128, 64, 12),
     "wide": Shape(6, 6, 384, 256, 4, 8192),
-    "gpt2": Shape(12, 12, 768, 1024, 16, 50304),
+    "gpt2": Shape(12, 12, 768, 1024, 64, 50257),
+    "llama": Shape(22, 32, 2048, 2048, 4, 32000, kv_heads=4, hidden=5632),  # TinyLlama's 1.1B.
+    "tiny_gpt2": Shape(2, 2, 16, 16, 2, 257),
+    "tiny_llama": Shape(2, 2, 16, 16, 2, 257, kv_heads=1, hidden=32),
 }
 WARMUP = 100
 BETAS, DECAY = (0.9, 0.99), 0.1
@@ -49,6 +55,7 @@ class Recipe:
         parser.add_argument("--steps", type=int, default=2000)
         parser.add_argument("--lr", type=float, default=1e-3)
         parser.add_argument("--device", default="cpu")
+        parser.add_argument("--bf16", action="store_true")
         parser.add_argument("--compile", action="store_true")
         parser.add_argument("--evaluate", action="store_true", help="score and save at the end")
         self.args = parser.parse_args()
@@ -75,6 +82,6 @@ class Recipe:
         """As in Plait's own figure, the update that compiles is not timed."""
         self._started = time.perf_counter()
 
-    def last_update_done(self) -> None:
+    def last_update_done(self, **more: float) -> None:
         rate = (self.steps - 1) * self.shape.tokens / (time.perf_counter() - self._started)
-        print(json.dumps({"tokens_per_second": rate}))
+        print(json.dumps({"tokens_per_second": rate, **more}))

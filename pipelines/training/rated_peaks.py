@@ -18,7 +18,7 @@ class Rating(NamedTuple):
     """A kind of device, in dense TFLOP/s by the precision of the products."""
 
     reported: str
-    """A pattern for the whole name that the frameworks give. A MIG slice or a variant is another."""
+    """A pattern for the whole name that the frameworks give. A MIG slice has another."""
     tflops: dict[str, float]
 
 

@@ -87,7 +87,7 @@ class Training(Config):
     check_memory: bool = True
     """Whether to refuse a step that is predicted not to fit."""
     peak_tflops: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
-    """Each device's rated TFLOP/s in the precision used, for `train/mfu`; by default a known one's."""
+    """Each device's rated TFLOP/s in this precision, for `train/mfu`, if Plait does not know it."""
     context: PositiveInt | None = None
     """Tokens in a window; by default the model's context."""
     pack: bool = False
