@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from plait.backends.interface import Backend, Executable, Gradient, Result, derive_seed
 from plait.backends.interpreter import Array
 from plait.backends.learner import Checks, Learner, MicroBatches, Outcome, Totals
-from plait.ops.graph import Arrays, Graph
+from plait.ops.graph import Graph
+from plait.ops.lazy import Weight
 from plait.ops.update import LOSS_COUNT, LOSS_SUM, Update
 
 Named: TypeAlias = dict[str, Array]
@@ -40,6 +41,10 @@ class FunctionalBackend(Backend):
         With `donate`, it may take the memory of its first argument for its results.
         """
 
+    def memory_of(self, staged: Callable[..., Any], *arguments: Any) -> int | None:
+        """The most bytes that a call holds at once, if the compiler tells."""
+        return None
+
     def load(self, lowered: Graph, gradient: Gradient | None = None) -> Executable:
         staged, names = self.stage(self.pure(lowered, gradient)), tuple(lowered.sources)
 
@@ -52,7 +57,9 @@ class FunctionalBackend(Backend):
 
         return execute
 
-    def open_learner(self, update: Update, arrays: Arrays, **options: bool) -> Learner:
+    def open_learner(
+        self, update: Update, arrays: Mapping[str, Weight], **options: bool
+    ) -> Learner:
         return FunctionalLearner(self, update, arrays, **options)
 
 
@@ -62,7 +69,11 @@ class FunctionalLearner(Learner):
     backend: FunctionalBackend
 
     def __init__(
-        self, backend: FunctionalBackend, update: Update, arrays: Arrays, **options: bool
+        self,
+        backend: FunctionalBackend,
+        update: Update,
+        arrays: Mapping[str, Weight],
+        **options: bool,
     ) -> None:
         super().__init__(backend, update, arrays, **options)
         lower = backend.traits.lower
@@ -113,6 +124,10 @@ class FunctionalLearner(Learner):
             self.arrays, inputs, self._key(seed, 0), self._rate(lr), self._key(seed)
         )
         return Outcome(loss, count, norm, [checks])
+
+    def compiled_bytes(self, batch: Mapping[str, NDArray[Any]]) -> int | None:
+        inputs, key = self.backend.feed(self.graph, batch), self._key(0)
+        return self.backend.memory_of(self._whole, self.arrays, inputs, key, self._rate(0), key)
 
     def _key(self, *parts: int) -> Array:
         return self.backend.place(random_key(derive_seed(*parts)))

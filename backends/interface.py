@@ -14,10 +14,12 @@ from numpy.typing import NDArray
 
 from plait.backends.interpreter import Array
 from plait.backends.memory import host_capacity, watch_host_peak
-from plait.backends.process_group import ProcessGroup
+from plait.backends.process_group import ALONE, ProcessGroup
 from plait.backends.traits import Traits
 from plait.errors import CheckError
-from plait.ops.graph import Arrays, Graph
+from plait.ops.graph import Arrays, Graph, Variable
+from plait.ops.lazy import Weight
+from plait.ops.narrowing import held_as_stored
 from plait.ops.update import Update
 
 if TYPE_CHECKING:  # A learner holds the backend that opened it.
@@ -51,6 +53,13 @@ class Gradient:
     """Whether the backward pass computes each layer again, to save memory."""
 
 
+class Shard(NamedTuple):
+    """A block of an array, on the host."""
+
+    start: tuple[int, ...]
+    array: NDArray[Any]
+
+
 Executable: TypeAlias = Callable[[Mapping[str, Array], int], Result]
 """Takes an array for each of `graph.sources` (others are ignored), and a seed for random ops."""
 
@@ -66,9 +75,16 @@ class Backend(ABC):
     target: Any
     """The framework's own object for that device."""
 
+    group: ProcessGroup = ALONE
+    """The workers that hold shards of its variables, and so must run each graph together."""
+
     @abstractmethod
     def place(self, array: NDArray[Any], dtype: str | None = None) -> Array:
         """A copy on the device, converted to `dtype` if that is given."""
+
+    @abstractmethod
+    def full(self, shape: tuple[int, ...], value: complex, dtype: str) -> Array:
+        """A constant that is made on the device."""
 
     @abstractmethod
     def fetch(self, array: Array) -> NDArray[Any]:
@@ -79,14 +95,14 @@ class Backend(ABC):
         """Prepare a graph that has been through `passes.lower`."""
 
     @abstractmethod
-    def open_learner(self, update: Update, arrays: Arrays, **options: bool) -> Learner:
+    def open_learner(
+        self, update: Update, arrays: Mapping[str, Weight], **options: bool
+    ) -> Learner:
         """A learner for one process. `options` are those of `Learner`."""
 
-    def open_sharded_learner(
-        self, update: Update, arrays: Arrays, group: ProcessGroup, *, recompute: bool
-    ) -> Learner:
-        """This process's part of a learner under `fsdp`, if the traits have a process group."""
-        raise NotImplementedError
+    def own_shards(self, array: Array) -> list[Shard] | None:
+        """Copies of what this worker has of an array, or None if it has the whole."""
+        return None
 
     def settings(self) -> AbstractContextManager[object]:
         """What must hold while the framework computes for Plait."""
@@ -118,6 +134,23 @@ class Backend(ABC):
         sources = graph.sources
         return {n: self.place(a, sources[n].dtype) for n, a in arrays.items() if n in sources}
 
+    def hold(
+        self, variables: Mapping[str, Variable], weights: Mapping[str, Weight]
+    ) -> dict[str, Array]:
+        """Place the variables. One at a time passes through the host."""
+        return {name: self.hold_one(weights[name], v.dtype) for name, v in variables.items()}
+
+    def hold_one(self, weight: Weight, dtype: str) -> Array:
+        array = np.asarray(weight)
+        if array.size > 1 and not any(array.strides):
+            return self.full(array.shape, array.flat[0].item(), dtype)
+        return self.place(array, dtype)
+
+    def fitted(self, graph: Graph, weights: Mapping[str, Weight]) -> Graph:
+        """For many small calls. Widening once is quicker than at each use, where there is room."""
+        widened = sum(int(v.value.type.nbytes) for v in graph.variables.values())
+        return graph if widened <= self.capacity() / 2 else held_as_stored(graph, weights)
+
     def verify(self, graph: Graph, checks: Sequence[Array]) -> None:
         """Raise the first check that failed in a call. It waits for the device."""
         rest = iter(checks)
@@ -129,9 +162,9 @@ class Backend(ABC):
                 message = check.message.format(*numbers) if details else check.message
                 raise CheckError(message, place=str(check.origin))
 
-    def bind(self, graph: Graph, variables: Arrays) -> Callable[[Arrays, int], Arrays]:
-        """A function from host inputs and a seed to host outputs. `variables` are placed once."""
-        execute, placed = self.compile(graph), self.feed(graph, variables)
+    def bind(self, graph: Graph, weights: Mapping[str, Weight]) -> Callable[[Arrays, int], Arrays]:
+        """A function from host inputs and a seed to host outputs. `weights` are placed once."""
+        execute, placed = self.compile(graph), self.hold(graph.variables, weights)
 
         def call(inputs: Arrays, seed: int) -> Arrays:
             result = execute({**placed, **self.feed(graph, inputs)}, seed)
@@ -142,7 +175,7 @@ class Backend(ABC):
 
     def run(self, graph: Graph, arrays: Arrays, seed: int = 0) -> Arrays:
         """One call, from host arrays to host arrays."""
-        return self.bind(graph, arrays)({}, seed)
+        return self.bind(graph, arrays)({n: arrays[n] for n in arrays.keys() & graph.inputs}, seed)
 
 
 def coarse_length(length: int) -> int:

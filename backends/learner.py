@@ -12,6 +12,7 @@ from plait.backends.interface import Backend, coarse_length
 from plait.backends.interpreter import Array
 from plait.backends.process_group import ALONE, ProcessGroup
 from plait.ops.graph import Arrays
+from plait.ops.lazy import Weight
 from plait.ops.update import LOSS_COUNT, LOSS_SUM, Update
 
 MicroBatches: TypeAlias = Sequence[Mapping[str, NDArray[Any]]]
@@ -40,7 +41,7 @@ class Learner(ABC):
         self,
         backend: Backend,
         update: Update,
-        arrays: Arrays,
+        arrays: Mapping[str, Weight],
         *,
         compiled: bool = False,
         recompute: bool = False,
@@ -54,10 +55,7 @@ class Learner(ABC):
         for graph in (self.graph, update.graph):
             backend.traits.refuse_unsupported(graph, compiled=compiled)
         self.variables = {**self.graph.variables, **update.graph.variables}
-        self.arrays: dict[str, Array] = {
-            name: backend.place(arrays[name], variable.value.dtype)
-            for name, variable in self.variables.items()
-        }
+        self.arrays = backend.hold(self.variables, arrays)
         """Valid until the next update, which may overwrite them or take their memory."""
 
     @abstractmethod
@@ -73,19 +71,23 @@ class Learner(ABC):
         totals, checks = self.accumulate(micro_batches, seed)
         return Outcome(totals[LOSS_SUM], totals[LOSS_COUNT], self.apply(totals, lr, seed), checks)
 
+    def compiled_bytes(self, batch: Mapping[str, NDArray[Any]]) -> int | None:
+        """The most memory that an update takes, if the compiler can tell without running it."""
+        return None
+
     def bucket(self, length: int) -> int:
         """The length to pad a ragged batch to."""
         return coarse_length(length) if self.compiled else self.backend.bucket(length)
 
-    def weights(self) -> dict[str, Array]:
-        """The model's variables, as `backend` runs a graph on them."""
+    def state(self) -> dict[str, Array]:
+        """Every variable, as `backend` runs a graph on them."""
         return self.arrays
 
     def assign(self, arrays: Arrays) -> None:
         """Replace some of the variables."""
         for name, array in arrays.items():
-            self.arrays[name] = self.backend.place(array, self.variables[name].value.dtype)
+            self.arrays[name] = self.backend.place(array, self.variables[name].dtype)
 
     def snapshot(self) -> Arrays:
         """Every variable, on the host."""
-        return {name: self.backend.fetch(array) for name, array in self.arrays.items()}
+        return {name: self.backend.fetch(array) for name, array in self.state().items()}

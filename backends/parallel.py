@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from plait.backends.interface import derive_seed
 from plait.backends.interpreter import Array
@@ -14,7 +15,6 @@ from plait.backends.learner import Checks, Learner, MicroBatches, Totals
 from plait.backends.process_group import ProcessGroup
 from plait.backends.traits import Traits
 from plait.errors import InputError
-from plait.ops.graph import Arrays
 from plait.ops.update import Update, row_mixer
 
 Strategy: TypeAlias = Literal["ddp", "fsdp"]
@@ -32,14 +32,14 @@ class Layout:
     def sharded(self) -> bool:
         return self.workers > 1 and self.strategy == "fsdp"
 
-    def refuse_untested(self, traits: Traits, update: Update, *, compiled: bool) -> None:
+    def refuse_untested(self, traits: Traits, update: Update) -> None:
         if self.recompute:
             _refuse_recomputing(traits, update)
         if self.workers > 1:
             refuse_several_workers(traits, "train.workers")
             _refuse_unshareable(update)
         if self.sharded and not traits.compiler_shards:
-            _refuse_unshardable(traits, update, compiled=compiled)
+            _refuse_unshardable(traits, update)
 
 
 def refuse_several_workers(traits: Traits, place: str) -> None:
@@ -52,11 +52,7 @@ def refuse_several_workers(traits: Traits, place: str) -> None:
 
 
 class DataParallelLearner(Learner):
-    """Each worker accumulates its own rows, the totals are added, and all make the same update.
-
-    The one reduction has a fixed order. PyTorch's DDP reorders its buckets after the first
-    update, so a resumed run could round differently from an undisturbed one.
-    """
+    """Each worker accumulates its own rows, the totals are added, and all make the same update."""
 
     def __init__(self, inner: Learner, group: ProcessGroup, summed: Collection[str] = ()) -> None:
         """`summed` names the totals that `inner` adds up over the group by itself."""
@@ -78,14 +74,11 @@ class DataParallelLearner(Learner):
         self.arrays = self._inner.arrays
         return norm
 
-    def weights(self) -> dict[str, Array]:
-        return self._inner.weights()
+    def compiled_bytes(self, batch: Mapping[str, NDArray[Any]]) -> int | None:
+        return self._inner.compiled_bytes(batch)
 
-    def assign(self, arrays: Arrays) -> None:
-        self._inner.assign(arrays)
-
-    def snapshot(self) -> Arrays:
-        return self._inner.snapshot()
+    def state(self) -> dict[str, Array]:
+        return self._inner.state()
 
     def _merge_state(self, before: Mapping[str, Array], rows: int) -> None:
         """After every update, so that a checkpoint holds every rank's state."""
@@ -131,13 +124,7 @@ def _refuse_unshareable(update: Update) -> None:
             )
 
 
-def _refuse_unshardable(traits: Traits, update: Update, *, compiled: bool) -> None:
-    if compiled:
-        raise InputError(
-            f"fsdp is not supported with train.compile on {traits.name}",
-            place="train.strategy",
-            hint="set train.compile=false, or train.strategy=ddp",
-        )
+def _refuse_unshardable(traits: Traits, update: Update) -> None:
     for rule in update.rules.values():
         if not rule.op.elementwise:
             raise InputError(

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pkgutil import resolve_name
 
 from plait.backends.choice import DEVICES, BackendChoice, BackendName
+from plait.backends.collectives import FrameworkGroup
 from plait.backends.interface import Backend
 from plait.backends.jax.traits import jax_traits
 from plait.backends.learner import Learner
 from plait.backends.line_search import SearchingLearner
 from plait.backends.mlx.traits import mlx_traits
-from plait.backends.parallel import DataParallelLearner, Strategy
+from plait.backends.parallel import Strategy
 from plait.backends.process_group import ALONE, ProcessGroup, Rendezvous
 from plait.backends.torch.traits import torch_traits
 from plait.backends.traits import Traits
 from plait.errors import InputError
-from plait.ops.graph import Arrays
+from plait.ops.lazy import Weight
 from plait.ops.update import Update
 
 _TRAITS: dict[BackendName, Callable[[str], Traits]] = {
@@ -74,7 +75,7 @@ def join_process_group(choice: BackendChoice, rendezvous: Rendezvous) -> Process
 def open_learner(
     backend: Backend,
     update: Update,
-    arrays: Arrays,
+    arrays: Mapping[str, Weight],
     *,
     compiled: bool = False,
     recompute: bool = False,
@@ -82,9 +83,8 @@ def open_learner(
     strategy: Strategy = "ddp",
 ) -> Learner:
     """The backend's own learner, inside what several workers or a line search add to it."""
-    if group.size > 1 and strategy == "fsdp":
-        return backend.open_sharded_learner(update, arrays, group, recompute=recompute)
-    learner = backend.open_learner(update, arrays, compiled=compiled, recompute=recompute)
-    if group.size > 1:
-        return DataParallelLearner(learner, group)
+    options = {"compiled": compiled, "recompute": recompute}
+    if isinstance(group, FrameworkGroup):
+        return group.open_learner(update, arrays, sharded=strategy == "fsdp", **options)
+    learner = backend.open_learner(update, arrays, **options)
     return SearchingLearner(learner) if update.search else learner

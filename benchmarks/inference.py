@@ -44,7 +44,7 @@ def distilgpt2(bench: Bench) -> None:
     contenders = {"Plait": seconds(plait), "transformers": seconds(score)}
     bench.compare("distilgpt2's perplexity on 20,000 characters", "Seconds", contenders)
 
-    backend, arrays = open_backend(BackendChoice()), source.arrays(model.type)
+    backend, arrays = open_backend(BackendChoice()), source.weights(model.type)
     writer = Writer(model.type, arrays, source.codec, backend, Sampling(max_tokens=100))
     theirs, prompt = AutoModelForCausalLM.from_pretrained(MODEL), ids[:8]
     greedy = {"max_new_tokens": 100, "do_sample": False, "pad_token_id": 0}

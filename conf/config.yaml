@@ -79,6 +79,7 @@ bench:
   batch_size: null
   precision: fp32
   workers: 1
+  strategy: ddp
 
 hydra:
   # To the microsecond, so that launches never share a folder.

@@ -9,12 +9,13 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.ops.initial import Init
+from plait.ops.initial import Constraint, Drawn, Init
+from plait.ops.lazy import Weights
 from plait.ops.sizes import evaluate
+from plait.ops.types import DType
 from plait.ops.value import Value
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
-Constraint: TypeAlias = Literal["positive", "unit"]
 Merge: TypeAlias = Literal["mean", "sum"]
 OnSequences: TypeAlias = Literal["attends", "tokenwise"]
 
@@ -95,12 +96,17 @@ class Variable:
     constraint: Constraint | None = None
     """If set, the array holds the logarithm or the logit of what the graph uses."""
     merge: Merge | None = None
+    stored: DType | None = None
+    """A narrower type in which it is held on the device. Lowering puts in the casts."""
 
-    def initial(self, name: str, seed: int) -> NDArray[Any]:
-        values = self.init.draw(tuple(evaluate(size, {}) for size in self.value.shape), seed, name)
-        if self.constraint:
-            values = np.log(values if self.constraint == "positive" else values / (1 - values))
-        return np.asarray(values, self.value.dtype)
+    @property
+    def dtype(self) -> DType:
+        """On the device."""
+        return self.stored or self.value.dtype
+
+    def initial(self, name: str, seed: int) -> Drawn:
+        shape = tuple(evaluate(size, {}) for size in self.value.shape)
+        return Drawn(shape, np.dtype(self.value.dtype), self.init, self.constraint, seed, name)
 
 
 @dataclass(frozen=True)
@@ -172,8 +178,11 @@ class Graph:
         random = (node.origin for node in nodes(self.body) if node.random)
         return tuple(dict.fromkeys((*random, *self.row_couplers)))
 
-    def initial_arrays(self, seed: int) -> Arrays:
+    def initial_weights(self, seed: int) -> Weights:
         return {name: variable.initial(name, seed) for name, variable in self.variables.items()}
+
+    def initial_arrays(self, seed: int) -> Arrays:
+        return {name: np.array(drawn) for name, drawn in self.initial_weights(seed).items()}
 
 
 def _walk(body: Iterable[Node | Call], *, in_loops: bool = False) -> Iterator[Node | Call]:

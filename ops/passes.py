@@ -10,6 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from plait.ops.graph import Block, Call, Graph, Node, nodes
+from plait.ops.narrowing import narrow_sources
 from plait.ops.sizes import symbols
 from plait.ops.value import Value
 
@@ -20,6 +21,7 @@ Fuse: TypeAlias = Callable[[Call], Node | None]
 def lower(graph: Graph, fuse: Fuse = lambda call: None) -> Graph:
     """Expand or fuse every call, then merge equal nodes and drop dead ones."""
     block = lower_block(Block((), graph.body, graph.results), fuse)
+    graph, block = narrow_sources(graph, block)
     results = iter(block.results)
     return replace(
         graph,

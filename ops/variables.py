@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from plait.errors import InputError
-from plait.ops.graph import Constraint, Merge, Variable
-from plait.ops.initial import ZEROS, Init
+from plait.ops.graph import Merge, Variable
+from plait.ops.initial import ZEROS, Constraint, Init
 from plait.ops.primitives.elementwise import exp, sigmoid
 from plait.ops.primitives.sources import matmul_precision
 from plait.ops.sizes import Size

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from plait.backends.choice import BackendChoice
 from plait.backends.process_group import ALONE, ProcessGroup
@@ -51,6 +51,16 @@ Event = Metrics | Progress | Note | Facts
 Mapper: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[Any]]
 
 
+class Mirror(Protocol):
+    """Carries `Context.checkpoints` between nodes that share no disk."""
+
+    def push(self, group: ProcessGroup = ..., is_own: Callable[[str], bool] = ...) -> bool:
+        """Collective. Each worker uploads the files that are its own. False if that failed."""
+
+    def pull(self) -> None:
+        """Download what other nodes have uploaded."""
+
+
 @dataclass(frozen=True)
 class Setting:
     """What a step knows, when it is checked, beyond its config and inputs."""
@@ -69,8 +79,8 @@ class Context(Setting):
     """A folder that outlives a failed attempt, and that the next attempt at this key gets."""
     inherited: Path | None = None
     """The `checkpoints` that this same work left under another version of Plait or a library."""
-    checkpointed: Callable[[], None] = lambda: None
-    """Call it after writing to `checkpoints`, so that an attempt on another node gets that too."""
+    mirror: Mirror | None = None
+    """Only a store at a URL has one."""
     stopping: Callable[[], bool] = lambda: False
     """Whether a signal has asked for an end. Training then saves, and raises `Stopped`."""
     emit: Callable[[Event], None] = lambda event: None
@@ -79,6 +89,11 @@ class Context(Setting):
     map: Mapper = map
     """`map(function, shards)`, in order. With many shards, calls run on the cluster's idle CPUs, so
     the function must be pure and picklable, and may read only the step's inputs."""
+
+    def checkpointed(self) -> None:
+        """Call it after writing to `checkpoints`, so that an attempt on another node gets that."""
+        if self.mirror:
+            self.mirror.push()
 
     def report(self, values: Mapping[str, float], step: int | None = None) -> None:
         """Log points of series at update `step`, or without it the step's results."""

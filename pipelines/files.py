@@ -21,21 +21,36 @@ def partial_beside(target: Path) -> Path:
 @contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
     """An empty folder that becomes `target` if the block succeeds, replacing any that is there."""
-    folder, old = partial_beside(target), partial_beside(target)
+    folder = partial_beside(target)
     folder.mkdir()
     try:
         if target.is_dir():
             _take_permissions(folder, target)
         yield folder
-        for path in folder.rglob("*"):
-            _flush(path)
+        publish(folder, target)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def publish(folder: Path, target: Path) -> None:
+    """Rename a folder once it is on the disk, replacing any that is there."""
+    for path in folder.rglob("*"):
+        flush(path)
+    old = partial_beside(target)
+    try:
         if target.exists():
             target.rename(old)
         folder.rename(target)
-        _flush(target.parent)
+        flush(target.parent)
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
         shutil.rmtree(old, ignore_errors=True)
+
+
+def discard(folder: Path) -> None:
+    """Remove a folder, if it is there. Nobody finds half of it."""
+    with suppress(FileNotFoundError):
+        doomed = folder.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}")
+        shutil.rmtree(folder.rename(doomed), ignore_errors=True)
 
 
 def write_tensors(path: Path, arrays: dict[str, Any], metadata: dict[str, str]) -> None:
@@ -78,7 +93,7 @@ def _take_permissions(folder: Path, original: Path) -> None:
         shutil.copystat(original, folder)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -71,7 +71,7 @@ def listen_in_worker() -> None:
     for number in _catchable(_ENDING):
         signal.signal(number, lambda number, frame: told_to_end.set())
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-    told_to_end.clear()
+        told_to_end.clear()
 
 
 def _catchable(numbers: Iterable[signal.Signals]) -> list[signal.Signals]:

@@ -25,6 +25,7 @@ from plait.services.attempts import NoRoom, Outcome, WorkerDied
 from plait.services.environment import environment
 from plait.services.events import reporting, watching
 from plait.services.runtime import TaskSpec
+from plait.services.signals import listen_in_worker
 
 _LABEL = "plait-launch"
 _TRAIN_SETTINGS = {
@@ -70,17 +71,12 @@ def release(group_ids: Collection[str]) -> None:
 
 
 def _trainer(spec: TaskSpec, group: WorkerGroup, scratch: str) -> Any:
-    from ray.train import BackendConfig, FailureConfig, RunConfig, ScalingConfig
+    from ray.train import FailureConfig, RunConfig, ScalingConfig
 
-    backend = BackendConfig()
-    if group.nccl:
-        from ray.train.torch import TorchConfig
-
-        backend = TorchConfig(backend="nccl")
     logging.getLogger("ray.train").setLevel(logging.ERROR)
     return ray_internals.data_parallel_trainer(
         partial(_work, spec),
-        backend_config=backend,
+        backend_config=_backend_config(nccl=group.nccl),
         scaling_config=ScalingConfig(
             num_workers=group.size,
             use_gpu=bool(group.request.get("GPU")),
@@ -97,6 +93,27 @@ def _trainer(spec: TaskSpec, group: WorkerGroup, scratch: str) -> Any:
             },
         ),
     )
+
+
+def _backend_config(*, nccl: bool) -> Any:
+    """Train runs the step on a side thread, and only a worker's main one can listen for signals."""
+    from ray.train import BackendConfig
+
+    config: Any = BackendConfig()
+    if nccl:
+        from ray.train.torch import TorchConfig
+
+        config = TorchConfig(backend="nccl")
+
+    class Listening(config.backend_cls):
+        def on_start(self, workers: Any, backend_config: Any) -> None:
+            workers.execute(listen_in_worker)
+            super().on_start(workers, backend_config)
+
+    class ListeningConfig(type(config)):  # type: ignore[misc]
+        backend_cls = Listening
+
+    return ListeningConfig(**vars(config))
 
 
 class _Failure(Exception):

@@ -15,16 +15,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from plait.backends.functional import FunctionalBackend, Pure
-from plait.backends.interface import Gradient, Result
+from plait.backends.interface import Gradient, Result, Shard
 from plait.backends.interpreter import Frame, Routine, program
 from plait.backends.jax.primitives import PRIMITIVES
-from plait.backends.learner import Learner
-from plait.backends.process_group import ProcessGroup
 from plait.backends.traits import Traits
 from plait.errors import InputError
-from plait.ops.graph import Arrays, Graph
+from plait.ops.graph import Graph
+from plait.ops.lazy import Weight
 from plait.ops.sizes import Symbolic
-from plait.ops.update import Update
 
 _AXIS = "workers"
 
@@ -56,13 +54,12 @@ class JaxBackend(FunctionalBackend):
         with self.settings():
             return jax.device_put(np.array(array, dtype and jnp.dtype(dtype)), self.target)
 
+    def full(self, shape: tuple[int, ...], value: complex, dtype: str) -> Array:
+        with self.settings():
+            return jnp.full(shape, value, dtype, device=self.target)
+
     def fetch(self, array: Array) -> NDArray[Any]:
         return np.array(array, np.float32 if array.dtype == jnp.bfloat16 else None)
-
-    def open_sharded_learner(
-        self, update: Update, arrays: Arrays, group: ProcessGroup, *, recompute: bool
-    ) -> Learner:
-        return ShardedBackend(self.traits).open_learner(update, arrays, recompute=recompute)
 
     def capacity(self) -> int:
         if self.traits.host_memory:
@@ -81,6 +78,12 @@ class JaxBackend(FunctionalBackend):
         exact = {"xla_allow_excess_precision": False}
         jitted = jax.jit(function, donate_argnums=(0,) if donate else (), compiler_options=exact)
         return self.settings()(jitted)
+
+    def memory_of(self, staged: Callable[..., Any], *arguments: Any) -> int:
+        with self.settings():
+            sizes = vars(staged)["__wrapped__"].lower(*arguments).compile().memory_analysis()
+        held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+        return held + sizes.temp_size_in_bytes
 
     def pure(self, lowered: Graph, gradient: Gradient | None = None) -> Pure:
         run = program(lowered, PRIMITIVES, _recomputed if gradient and gradient.recompute else None)
@@ -117,11 +120,25 @@ class ShardedBackend(JaxBackend):
         self._gathered = jax.jit(lambda array: array, out_shardings=self._whole)
 
     def place(self, array: NDArray[Any], dtype: str | None = None) -> Array:
-        host = np.asarray(array, dtype and jnp.dtype(dtype))
+        return self.hold_one(array, dtype or array.dtype.name)
+
+    def hold_one(self, weight: Weight, dtype: str) -> Array:
         with self.settings():
+            sharding = self._sharding(jax.ShapeDtypeStruct(weight.shape, jnp.dtype(dtype)))
             return jax.make_array_from_callback(
-                host.shape, self._sharding(host), lambda index: np.array(host[index])
+                weight.shape,
+                sharding,
+                lambda index: np.array(weight[index or ()], jnp.dtype(dtype)),
             )
+
+    def own_shards(self, array: Array) -> list[Shard] | None:
+        if array.is_fully_replicated or array.is_fully_addressable:
+            return None
+        return [
+            Shard(tuple(part.start or 0 for part in shard.index), self.fetch(shard.data))
+            for shard in array.addressable_shards
+            if shard.replica_id == 0
+        ]
 
     def fetch(self, array: Array) -> NDArray[Any]:
         with self.settings():

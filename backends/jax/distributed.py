@@ -4,18 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
+from numpy.typing import NDArray
 
-from plait.backends.collectives import AllReduceGroup
-from plait.backends.jax.backend import JaxBackend, split_along, worker_mesh
-from plait.backends.jax.internals import listen_for_gloo_on
+from plait.backends.collectives import FrameworkGroup
+from plait.backends.jax.backend import JaxBackend, ShardedBackend, split_along, worker_mesh
+from plait.backends.jax.internals import broadcast_one_to_all, listen_for_gloo_on, process_allgather
+from plait.backends.learner import Learner
+from plait.backends.parallel import DataParallelLearner
 from plait.backends.process_group import Rendezvous
 from plait.backends.traits import Traits
+from plait.ops.lazy import Weight
+from plait.ops.update import Update
 
 
-class JaxProcessGroup(AllReduceGroup):
+class JaxProcessGroup(FrameworkGroup):
     """It must be joined before any other use of JAX in the process."""
 
     def __init__(self, traits: Traits, rendezvous: Rendezvous) -> None:
@@ -30,6 +37,24 @@ class JaxProcessGroup(AllReduceGroup):
         )
         # The first collective gives the others only 30 seconds, which compiling could exceed.
         self.gather(b"")
+
+    def open_learner(
+        self, update: Update, arrays: Mapping[str, Weight], *, sharded: bool, **options: bool
+    ) -> Learner:
+        if sharded:
+            return self.sharded_backend().open_learner(update, arrays, **options)
+        return DataParallelLearner(self.backend.open_learner(update, arrays, **options), self)
+
+    def sharded_backend(self) -> ShardedBackend:
+        return ShardedBackend(self.backend.traits)
+
+    def stacked(self, array: NDArray[Any]) -> NDArray[Any]:
+        with self.backend.settings():
+            return np.asarray(process_allgather(array))
+
+    def from_rank_zero(self, array: NDArray[Any]) -> NDArray[Any]:
+        with self.backend.settings():
+            return np.asarray(broadcast_one_to_all(array), array.dtype)
 
     def sum(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         with self.backend.settings():

@@ -5,7 +5,11 @@ from __future__ import annotations
 from functools import partial
 
 from jax._src import distributed, xla_bridge
+from jax.experimental import multihost_utils
 from jaxlib import _jax
+
+process_allgather = multihost_utils.process_allgather
+broadcast_one_to_all = multihost_utils.broadcast_one_to_all
 
 
 def listen_for_gloo_on(host: str) -> None:

@@ -18,6 +18,7 @@ from plait.backends.mlx.primitives import PRIMITIVES, mlx_dtype
 from plait.backends.traits import Traits
 from plait.errors import InputError
 from plait.ops.graph import Graph
+from plait.ops.lazy import widened
 
 
 class MlxBackend(FunctionalBackend):
@@ -36,8 +37,13 @@ class MlxBackend(FunctionalBackend):
         self.device = str(mx.device_info(self.target)["device_name"]) if on_gpu else "cpu"
 
     def place(self, array: NDArray[Any], dtype: str | None = None) -> mx.array:
+        wide = np.asarray(widened(array), order="C")  # MLX takes no bfloat16 from NumPy.
         with mx.stream(self.target):
-            return mx.array(np.asarray(array, order="C"), mlx_dtype(dtype or array.dtype.name))
+            return mx.array(wide, mlx_dtype(dtype or array.dtype.name))
+
+    def full(self, shape: tuple[int, ...], value: complex, dtype: str) -> mx.array:
+        with mx.stream(self.target):
+            return mx.full(shape, mx.array(value, mlx_dtype(dtype)))
 
     def fetch(self, array: mx.array) -> NDArray[Any]:
         with mx.stream(self.target):

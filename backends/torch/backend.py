@@ -11,16 +11,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from plait.backends.interface import Backend, Executable, Gradient, Result
-from plait.backends.interpreter import program
+from plait.backends.interpreter import Lowerings, program
 from plait.backends.learner import Learner
-from plait.backends.parallel import DataParallelLearner
-from plait.backends.process_group import ProcessGroup
 from plait.backends.torch.learner import TorchLearner
 from plait.backends.torch.modules import LOWERINGS
 from plait.backends.torch.primitives import torch_dtype
-from plait.backends.torch.sharded import ShardedLearner
 from plait.backends.traits import Traits
-from plait.ops.graph import Arrays, Graph
+from plait.ops.graph import Graph
+from plait.ops.lazy import Weight
 from plait.ops.update import Update
 
 _MAX_PINNED = 64 * 2**20
@@ -31,6 +29,7 @@ class TorchBackend(Backend):
     """The `cpu` and `cuda` backends."""
 
     framework = f"PyTorch {torch.__version__}"
+    lowerings: Lowerings = LOWERINGS
 
     def __init__(self, traits: Traits) -> None:
         self.traits, self.target, self.device = traits, torch.device(traits.name), traits.name
@@ -40,24 +39,27 @@ class TorchBackend(Backend):
             torch.backends.cudnn.allow_tf32 = False
 
     def place(self, array: NDArray[Any], dtype: str | None = None) -> Tensor:
-        tensor = torch.from_numpy(np.array(array, order="C"))
+        copy = np.array(array, order="C")
+        if copy.dtype.name == "bfloat16":  # It is an extension of NumPy, unknown to PyTorch.
+            tensor = torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16)
+        else:
+            tensor = torch.from_numpy(copy)
         tensor = tensor.to(torch_dtype(dtype)) if dtype else tensor
         # From pinned memory the copy is queued, so the host prepares the next batch meanwhile.
         pinned = self.target.type == "cuda" and tensor.nbytes <= _MAX_PINNED
         return (tensor.pin_memory() if pinned else tensor).to(self.target, non_blocking=pinned)
 
+    def full(self, shape: tuple[int, ...], value: complex, dtype: str) -> Tensor:
+        return torch.full(shape, value, dtype=torch_dtype(dtype), device=self.target)
+
     def fetch(self, array: Tensor) -> NDArray[Any]:
         dtype = torch.float32 if array.dtype == torch.bfloat16 else array.dtype
         return array.detach().to("cpu", dtype, copy=True).contiguous().numpy()
 
-    def open_learner(self, update: Update, arrays: Arrays, **options: bool) -> Learner:
-        return TorchLearner(self, update, arrays, **options)
-
-    def open_sharded_learner(
-        self, update: Update, arrays: Arrays, group: ProcessGroup, *, recompute: bool
+    def open_learner(
+        self, update: Update, arrays: Mapping[str, Weight], **options: bool
     ) -> Learner:
-        learner = ShardedLearner(self, update, arrays, group, recompute=recompute)
-        return DataParallelLearner(learner, group, learner.summed)
+        return TorchLearner(self, update, arrays, **options)
 
     def watch_peak(self) -> Callable[[], int]:
         if self.traits.host_memory:
@@ -73,7 +75,7 @@ class TorchBackend(Backend):
         return torch.get_num_threads()
 
     def load(self, lowered: Graph, gradient: Gradient | None = None) -> Executable:
-        run = program(lowered, LOWERINGS, device=self.target)
+        run = program(lowered, self.lowerings, device=self.target)
         random = lowered.random
 
         def execute(arrays: Mapping[str, Tensor], seed: int) -> Result:

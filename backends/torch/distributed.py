@@ -5,26 +5,58 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
-from plait.backends.collectives import AllReduceGroup
+from plait.backends.collectives import FrameworkGroup
+from plait.backends.learner import Learner
+from plait.backends.parallel import DataParallelLearner
 from plait.backends.process_group import Rendezvous
 from plait.backends.torch.backend import TorchBackend
+from plait.backends.torch.dtensors import ShardedTorchBackend
+from plait.backends.torch.replicated import ReplicatedLearner
+from plait.backends.torch.sharded import ShardedLearner
 from plait.backends.traits import Traits
+from plait.ops.lazy import Weight
+from plait.ops.update import Update
 
 _BUCKET_BYTES = 64 * 2**20
 
 
-class TorchProcessGroup(AllReduceGroup):
+class TorchProcessGroup(FrameworkGroup):
     """Uses the default group if there is one already, as Ray Train makes one for NCCL."""
 
     def __init__(self, traits: Traits, rendezvous: Rendezvous) -> None:
         super().__init__(TorchBackend(traits), rendezvous)
         if not dist.is_initialized():
             _join_on_gloo(rendezvous)
+
+    def open_learner(
+        self, update: Update, arrays: Mapping[str, Weight], *, sharded: bool, **options: bool
+    ) -> Learner:
+        learner: ReplicatedLearner | ShardedLearner
+        if sharded:
+            learner = ShardedLearner(self.sharded_backend(), update, arrays, **options)
+        else:
+            learner = ReplicatedLearner(self.backend, update, arrays, **options)
+        return DataParallelLearner(learner, self, learner.summed)
+
+    def sharded_backend(self) -> ShardedTorchBackend:
+        return ShardedTorchBackend(self.backend.traits, self)
+
+    def stacked(self, array: NDArray[Any]) -> NDArray[Any]:
+        own = self.backend.place(array)
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(parts, own)
+        return self.backend.fetch(torch.stack(parts))
+
+    def from_rank_zero(self, array: NDArray[Any]) -> NDArray[Any]:
+        dist.broadcast(tensor := self.backend.place(array), src=0)
+        return self.backend.fetch(tensor)
 
     def sum(self, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
         sums: dict[str, Tensor] = {}

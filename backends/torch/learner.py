@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -18,13 +19,16 @@ from plait.backends.learner import Checks, Learner, MicroBatches, Totals
 from plait.backends.torch.modules import LayerModule, build_module, compile_layers, recompute_layers
 from plait.ops.catalogue import optimizers
 from plait.ops.graph import Arrays, Graph
+from plait.ops.lazy import Weight
 from plait.ops.update import LOSS_COUNT, LOSS_SUM, Update
 
 
 class TorchLearner(Learner):
     """Eager autograd over an `nn.Module`. It moves the weights in place."""
 
-    def __init__(self, backend: Backend, update: Update, arrays: Arrays, **options: bool) -> None:
+    def __init__(
+        self, backend: Backend, update: Update, arrays: Mapping[str, Weight], **options: bool
+    ) -> None:
         super().__init__(backend, update, arrays, **options)
         self.lowered = backend.traits.lower(self.graph)
         self.parameters = {
@@ -35,7 +39,7 @@ class TorchLearner(Learner):
         self.module = self.build(self.lowered)
         name_of = {value: name for name, value in self.lowered.sources.items()}
         self._arguments = [name_of[value] for value in self.module.arguments]
-        self._random = self.lowered.random
+        self._random, self.run_module = self.lowered.random, self.module.__call__
 
         self._fused = backend.traits.updates_in_place(update)
         self._rules = None if self._fused else backend.compile(update.graph)
@@ -54,22 +58,26 @@ class TorchLearner(Learner):
             torch.manual_seed(seed)
         given = self.arrays | self.backend.feed(self.graph, batch)
         frame = Frame(bind_sizes(self.lowered.inputs, given), self.backend.target)
-        return Result.of(self.lowered, self.module(frame, *[given[n] for n in self._arguments]))
+        return Result.of(self.lowered, self.run_module(frame, *[given[n] for n in self._arguments]))
 
     def accumulate(self, micro_batches: MicroBatches, seed: int) -> tuple[Totals, Checks]:
         totals: Totals = {}
         checks = []
         for index, batch in enumerate(micro_batches):
-            with torch.enable_grad():
+            with torch.enable_grad(), self.micro_batch(last=index == len(micro_batches) - 1):
                 result = self.forward(batch, derive_seed(seed, index))
-            if result.outputs[LOSS_SUM].requires_grad:
-                result.outputs[LOSS_SUM].backward()
+                if result.outputs[LOSS_SUM].requires_grad:
+                    result.outputs[LOSS_SUM].backward()
             self.arrays.update({name: state.detach() for name, state in result.updates.items()})
             for name, output in result.outputs.items():
                 totals[name] = totals[name] + output.detach() if index else output.detach()
             checks.append(tuple(part.detach() for part in result.checks))
         totals |= {f"gradient.{n}": self.take_gradient(n) for n in self.update.differentiated}
         return totals, checks
+
+    def micro_batch(self, *, last: bool) -> AbstractContextManager[object]:
+        """What holds during a forward and a backward pass."""
+        return nullcontext()
 
     def take_gradient(self, name: str) -> Tensor:
         weight = self.parameters[name]

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from plait.backends.interface import Backend
 from plait.backends.learner import Checks, MicroBatches, Totals
-from plait.backends.process_group import ProcessGroup
+from plait.backends.torch.backend import TorchBackend
+from plait.backends.torch.dtensors import ShardedTorchBackend
 from plait.backends.torch.learner import TorchLearner
-from plait.backends.torch.modules import LayerModule, build_module, recompute_layers
-from plait.ops.graph import Arrays, Graph
-from plait.ops.types import is_float
+from plait.backends.torch.modules import LayerModule, build_module, compile_layers, recompute_layers
+from plait.backends.torch.primitives import torch_dtype
+from plait.ops.graph import Graph, nodes
+from plait.ops.lazy import Weight, rows_of
+from plait.ops.primitives.sources import CAST
 from plait.ops.update import LOSS_COUNT, Update, for_shards
+
+_GATHER_IN_BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
 
 
 class ShardedLearner(TorchLearner):
@@ -29,59 +32,54 @@ class ShardedLearner(TorchLearner):
 
     def __init__(
         self,
-        backend: Backend,
+        shards: ShardedTorchBackend,
         update: Update,
-        arrays: Arrays,
-        group: ProcessGroup,
-        *,
-        recompute: bool,
+        arrays: Mapping[str, Weight],
+        **options: bool,
     ) -> None:
-        self._group = group
-        self._shapes = {name: array.shape for name, array in arrays.items()}
-        self._whole = {
-            name: arrays[name]
-            for name, variable in update.measured.parameters.items()
-            if is_float(variable.value.dtype) and _divisible(arrays[name].shape, group.size)
+        self._shards, self._group, self._clip = shards, shards.group, update.clip
+        lowered = shards.traits.lower(update.measured)
+        self._placeholders = _placeholders(lowered, update.differentiated)
+        self._in_bf16, beside_bf16 = _gathered_in_bf16(lowered, self._placeholders)
+        own = {
+            name: rows_of(arrays[name], shards.own_rows(arrays[name].shape[0]))
+            for name, variable in lowered.parameters.items()
+            if shards.divides(arrays[name].shape, variable.dtype) and name not in beside_bf16
         }
-        shapes = {name: self._own(array).shape for name, array in self._whole.items()}
-        self._clip, local = update.clip, for_shards(update, shapes)
-        slots = (n for n, v in local.graph.variables.items() if v.value.shape != arrays[n].shape)
-        self._split = (*shapes, *slots)
-        self.summed = frozenset(f"gradient.{n}" for n in shapes if n in update.differentiated)
-        shards = {name: self._own(arrays[name]) for name in self._split}
-        super().__init__(backend, local, arrays | shards, recompute=recompute)
+        self._placeholders = {name: self._placeholders[name] for name in own}
+        self.summed = frozenset(f"gradient.{n}" for n in own if n in update.differentiated)
+        local = for_shards(update, {name: rows.shape for name, rows in own.items()})
+        for name, slot in local.graph.variables.items():
+            if slot.value.shape != arrays[name].shape:
+                own[name] = rows_of(arrays[name], shards.own_rows(arrays[name].shape[0]))
+        self._whole_shapes = {name: arrays[name].shape for name in own}
+        # The rules see plain tensors of this worker's rows.
+        super().__init__(TorchBackend(shards.traits), local, {**arrays, **own}, **options)
+        self.backend = shards
 
     def build(self, lowered: Graph) -> LayerModule:
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
-
-        mesh = init_device_mesh(self.backend.target.type, (self._group.size,))
-        # On the host: FSDP2 moves one layer at a time to the device, and keeps its shard.
-        whole = {
-            name: nn.Parameter(
-                torch.from_numpy(array).to(self.arrays[name].dtype),
-                name in self.update.differentiated,
-            )
-            for name, array in self._whole.items()
-        }
-        self._whole = {}
-        root = build_module(lowered, self.parameters | whole)
+        """FSDP2 shards placeholders, and is then handed the rows that this worker has read."""
+        split = self._placeholders
+        root = build_module(lowered, self.parameters | split)
+        root = compile_layers(root) if self.compiled else root
         root = recompute_layers(root) if self.recompute else root
-        ignored = {weight for name, weight in self.parameters.items() if name not in whole}
-        modules = [module for module in root.modules() if isinstance(module, LayerModule)]
-        for module in reversed(modules):
-            if module is root or whole.keys() & set(module.names):
-                module.register_forward_hook(_without_views_of_weights)
-                sharded: Any = fully_shard(module, mesh=mesh, ignored_params=ignored)
-                # The sum, not the mean: the update divides once, by the whole batch's count.
-                sharded.set_gradient_divide_factor(1.0)
-                sharded.set_force_sum_reduction_for_comms(True)
-        self._sharded: dict[str, Any] = {
-            name: weight
-            for module in modules
-            for name, weight in zip(module.names, module.weights, strict=True)
-            if name in whole
-        }
+        whole = {weight for name, weight in self.parameters.items() if name not in split}
+        self._sharded: dict[str, Any] = {}
+        for module in reversed([*_layer_modules(root)]):
+            held = {name: str(index) for index, name in enumerate(module.names) if name in split}
+            if not (held or module is root):
+                continue
+            module.register_forward_hook(_without_views_of_weights)
+            policy = _GATHER_IN_BF16 if held.keys() & self._in_bf16 else MixedPrecisionPolicy()
+            sharded: Any = fully_shard(
+                module, mesh=self._shards.mesh, mp_policy=policy, ignored_params=whole
+            )
+            # The sum, not the mean: the update divides once, by the whole batch's count.
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+            rows = {key: self._joined(name) for name, key in held.items()}
+            module.weights.load_state_dict(rows, strict=False, assign=True)
+            self._sharded |= {name: module.weights[int(key)] for name, key in held.items()}
         self._adopt_shards()
         return root
 
@@ -110,14 +108,11 @@ class ShardedLearner(TorchLearner):
         super().apply({**totals, **means, LOSS_COUNT: torch.ones_like(count)}, lr, seed)
         return norm
 
-    def weights(self) -> dict[str, Tensor]:
-        return {name: self._gathered(name) for name in self.graph.variables}
+    def state(self) -> dict[str, Tensor]:
+        return self.arrays | {name: self._joined(name) for name in self._whole_shapes}
 
-    def assign(self, arrays: Arrays) -> None:
-        super().assign({n: self._own(x) if n in self._split else x for n, x in arrays.items()})
-
-    def snapshot(self) -> Arrays:
-        return {name: self.backend.fetch(self._gathered(name)) for name in self.arrays}
+    def _joined(self, name: str) -> Tensor:
+        return self._shards.joined(self.arrays[name].detach(), self._whole_shapes[name])
 
     @torch.no_grad()
     def _adopt_shards(self) -> None:
@@ -125,30 +120,43 @@ class ShardedLearner(TorchLearner):
         for name, weight in self._sharded.items():
             self.parameters[name].data = weight.to_local()
 
-    def _own(self, array: NDArray[Any]) -> NDArray[Any]:
-        rows = _shard_rows(len(array), self._group.size)
-        return array[self._group.rank * rows :][:rows]
 
-    @torch.no_grad()
-    def _gathered(self, name: str) -> Tensor:
-        shard: Tensor = self.arrays[name]
-        if name not in self._split:
-            return shard
-        count, size = self._shapes[name][0], self._group.size
-        padded = shard.new_zeros((_shard_rows(count, size), *shard.shape[1:]))
-        padded[: len(shard)] = shard
-        parts = [torch.empty_like(padded) for _ in range(size)]
-        dist.all_gather(parts, padded)
-        return torch.cat(parts)[:count]
+def _placeholders(lowered: Graph, trained: Collection[str]) -> dict[str, nn.Parameter]:
+    """The parameters, with no memory."""
+    return {
+        name: nn.Parameter(
+            torch.empty([*map(int, v.value.shape)], dtype=torch_dtype(v.dtype), device="meta"),
+            name in trained,
+        )
+        for name, v in lowered.parameters.items()
+    }
 
 
-def _shard_rows(count: int, workers: int) -> int:
-    """As `torch.chunk` cuts: the last shard is the short one."""
-    return math.ceil(count / workers)
+def _layer_modules(root: LayerModule) -> Iterator[LayerModule]:
+    return (module for module in root.modules() if isinstance(module, LayerModule))
 
 
-def _divisible(shape: tuple[int, ...], workers: int) -> bool:
-    return bool(shape) and _shard_rows(shape[0], workers) * (workers - 1) < shape[0]
+def _gathered_in_bf16(
+    lowered: Graph, parameters: Mapping[str, nn.Parameter]
+) -> tuple[set[str], set[str]]:
+    """The weights that lose nothing if they are gathered in bfloat16, and those beside them.
+
+    FSDP2 gathers all of a layer in one type. So where that is bfloat16, the few weights that are
+    read in float32, such as a norm's, are not sharded.
+    """
+    read_in_full = set(lowered.results)
+    for node in nodes(lowered.body):
+        if not (node.operation is CAST and node.outputs[0].dtype == "bfloat16"):
+            read_in_full.update(node.inputs)
+    halved, beside = set[str](), set[str]()
+    for module in _layer_modules(build_module(lowered, parameters)):
+        values = {name: lowered.parameters[name].value for name in module.names}
+        full = {n for n, v in values.items() if v in read_in_full and v.dtype != "bfloat16"}
+        sizes = {name: parameters[name].numel() for name in values}
+        if 10 * sum(sizes[name] for name in full) < sum(sizes.values()):
+            halved |= values.keys() - full
+            beside |= full
+    return halved, beside
 
 
 def _without_views_of_weights(module: LayerModule, _: Any, results: tuple[Tensor, ...]) -> Any:

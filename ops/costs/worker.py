@@ -17,6 +17,9 @@ from plait.ops.patterns import layer_of
 from plait.ops.sizes import evaluate
 from plait.ops.update import LOSS_SUM, Update
 
+_COPIES_IN_TRANSIT = 2
+"""Of one tensor on the host: as it is read, and as the framework takes it."""
+
 
 @dataclass(frozen=True)
 class Memory:
@@ -28,7 +31,10 @@ class Memory:
     optimizer: int
     activations: int
     """What the forward pass retains for the backward pass."""
+    host: int
+    """What passes through the host as weights are read, or waits there to be saved."""
     peak: int
+    """On the device. If that is the host, it includes `host`."""
     peak_during: str
 
 
@@ -42,8 +48,10 @@ class Worker:
     """Without one, the graph is only evaluated."""
     shards: int = 1
     """How many workers share the weights, gradients and optimizer state between them."""
-    replicated: bool = False
-    """Whether other workers hold the same weights. Gradients are then copied, to be added up."""
+    replicas: int = 1
+    """How many workers hold the same weights. Gradients are then copied, to be added up."""
+    keeps_best: bool = False
+    """Whether the best weights wait on the host for the next checkpoint."""
     recompute: bool = False
     in_place: bool = False
     """Whether the update writes over the old weights and state."""
@@ -78,13 +86,27 @@ class Worker:
             "the backward pass" if update else "the forward pass": (
                 held + gradients * passing.accumulates + self._gathered + passing.peak
             ),
-            "the sum over workers": held + 2 * gradients if self.replicated else 0,
+            "the sum over workers": held + 2 * gradients if self.replicas > 1 else 0,
             "the update": held + gradients + self._update_scratch,
-            "loading and saving": held + held * self.shards if self.on_host else 0,
         }
-        during = max(phases, key=lambda phase: phases[phase])
+        variables = graph.variables.values()
         retained = sum(passing.retained.values())
-        return Memory(weights, gradients, optimizer, retained, phases[during], during)
+        host = self._saved(optimizer)
+        loading = _COPIES_IN_TRANSIT * max((self._shard([v]) for v in variables), default=0)
+        if self.on_host:
+            phases = {phase: size + host for phase, size in phases.items()}
+            phases["loading"] = held + loading
+        during = max(phases, key=lambda phase: phases[phase])
+        host = host if self.on_host else max(host, loading)
+        return Memory(weights, gradients, optimizer, retained, host, phases[during], during)
+
+    def _saved(self, optimizer: int) -> int:
+        """A checkpoint's copy, which is written while training goes on. Replicas divide it."""
+        if not self.update:
+            return 0
+        moved = [self.lowered.parameters[name] for name in self.update.rules]
+        weights = self._shard(moved) + _bytes(self.lowered.state.values())
+        return math.ceil((weights * (1 + self.keeps_best) + optimizer) / self.replicas)
 
     def _shard(self, variables: Iterable[Variable]) -> int:
         """Each is cut along its first axis, and the last piece is padded."""

@@ -12,7 +12,7 @@ from pydantic import ConfigDict, Field
 from plait.errors import InputError
 from plait.ops.assembly import refuse_unused_settings
 from plait.ops.expressions import mentioned
-from plait.ops.graph import Arrays
+from plait.ops.lazy import Weights
 from plait.ops.patterns import covers
 from plait.ops.schema import validate
 from plait.ops.spec import ModelSpec
@@ -88,10 +88,10 @@ class Build(Step):
         model = self.check(
             context, tokenizer.type if tokenizer else None, data.type if data else None
         )
-        known: Arrays = {}
+        known: Weights = {}
         if self.source:
             source = locate(self.source, self.revision)
-            known = self._source_arrays(source, model, context)
+            known = self._source_weights(source, model, context)
             inherit(context.output, source.repository)
             if source.codec and not tokenizer:
                 source.codec.save(context.output)
@@ -147,16 +147,16 @@ class Build(Step):
             model = model.with_labels(kept or data.labels)
         return model
 
-    def _source_arrays(self, source: Source, model: Model, context: Context) -> Arrays:
+    def _source_weights(self, source: Source, model: Model, context: Context) -> Weights:
         """The source's weights for `model`, with its head if the model's classes start as those."""
         stored = source.model(new_head=model.has_head)
         before, now = stored.labels or (), model.labels or ()
         same_head = stored.spec.graph == model.spec.graph and bool(before) == bool(now)
         if self.new_head or not same_head or now[: len(before)] != before:
-            arrays = source.arrays(model, head=False, note=context.note)
+            arrays = source.weights(model, head=False, note=context.note)
             shapes = {n: v.value.shape for n, v in model.graph(training=True).variables.items()}
             return {n: array for n, array in arrays.items() if array.shape == shapes.get(n)}
-        arrays = source.arrays(model.with_labels(before) if before else model, note=context.note)
+        arrays = source.weights(model.with_labels(before) if before else model, note=context.note)
         if added := now[len(before) :]:
             context.note(f"the head keeps its trained classes, and gains {listed(added)}")
         for name, variable in model.graph(training=True).variables.items():

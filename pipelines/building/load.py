@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import Field
 
 from plait.errors import InputError
+from plait.ops.lazy import Weight, wide_dtype
 from plait.ops.patterns import covers
 from plait.ops.sizes import shapes_differ, show
 from plait.pipelines.artifacts import Artifact, ArtifactType
@@ -17,12 +19,13 @@ from plait.pipelines.context import Context, Setting
 from plait.pipelines.data import hub
 from plait.pipelines.files import files_among
 from plait.pipelines.models.edits.editing import Edited, checked, store
-from plait.pipelines.models.folder import MODEL_FILE, WEIGHTS_FILE, open_model, read_weights
+from plait.pipelines.models.folder import MODEL_FILE, WEIGHTS_FILE, open_model, weights_of
 from plait.pipelines.models.heads import HEAD
 from plait.pipelines.models.model import Model
-from plait.pipelines.models.saved import verify
-from plait.pipelines.models.tensors import Tensors, listed, renamed, tensor_files, weight_files
+from plait.pipelines.models.saved import Saved, verify
+from plait.pipelines.models.tensors import Tensors, files_with_index, listed, renamed, tensor_files
 from plait.pipelines.models.trained_on import inherit
+from plait.pipelines.models.weights import weight_files
 from plait.pipelines.step import Step, step
 from plait.pipelines.store.run_index import model_folder
 
@@ -45,7 +48,7 @@ class Load(Step):
         if "model" not in inputs:
             return self._import().identity(inputs)
         repository, file = self._locate()
-        contents = repository.identity(tensor_files(repository, file))
+        contents = repository.identity(_tensor_files(repository, file))
         return {**self.model_dump(mode="json", exclude={"revision"}), "source": contents}
 
     def reads(self) -> list[Path]:
@@ -53,34 +56,33 @@ class Load(Step):
         if path.is_dir() and self.file == WEIGHTS_FILE:  # Without `model`, it imports all of it.
             return Build(source=self.source).reads()
         folder = path.parent if path.is_file() else path
-        return files_among(folder, weight_files(*self._locate())) if path.exists() else []
+        return files_among(folder, files_with_index(*self._locate())) if path.exists() else []
 
     def check(self, setting: Setting, model: Model | None = None) -> Model:
         if model is None:
             return self._import().check(setting)
         repository, file = self._locate()
-        tensor_files(repository, file)
+        _tensor_files(repository, file)
         if repository.commit is None:  # A hub's weights are not downloaded for a check.
-            self._bind(model, Tensors(repository, file))
+            self._bind(model, self._tensors())
         return checked(model)
 
     def run(self, context: Context, model: Artifact[Model] | None = None) -> Model:
         if model is None:
             return self._import().run(context)
-        repository, file = self._locate()
-        verify(Path(repository.name), [file] if repository.commit is None else [])
-        tensors, arrays = Tensors(repository, file), read_weights(model)
+        tensors, arrays = self._tensors(), weights_of(model)
         bound = self._bind(model.type, tensors)
         if kept := [name for name in arrays if name not in bound]:
             context.note(f"not in the file, and left as they were: {listed(kept)}")
         if unused := sorted(tensors.keys() - set(bound.values())):
             context.note(f"in the file, but not used: {listed(unused)}")
         for name, theirs in bound.items():
-            if (found := tensors[theirs]).dtype.kind != arrays[name].dtype.kind:
-                raise InputError(f"{theirs} is {found.dtype}, but {name} is {arrays[name].dtype}")
-            arrays[name] = found.astype(arrays[name].dtype, copy=False)
+            found, dtype = tensors[theirs], wide_dtype(arrays[name])
+            if wide_dtype(found).kind != dtype.kind:
+                raise InputError(f"{theirs} is {found.dtype}, but {name} is {dtype}")
+            arrays[name] = found if wide_dtype(found) == dtype else np.asarray(found, dtype)
         loaded = store(context, model, Edited(model.type, list(bound)), arrays)
-        inherit(context.output, repository)
+        inherit(context.output, self._locate()[0])
         return loaded
 
     def _import(self) -> Build:
@@ -93,7 +95,14 @@ class Load(Step):
             return hub.resolve(str(path.absolute().parent)), path.name
         return hub.resolve(model_folder(self.source), self.revision), self.file
 
-    def _bind(self, model: Model, tensors: Tensors) -> dict[str, str]:
+    def _tensors(self) -> Mapping[str, Weight]:
+        repository, file = self._locate()
+        if _is_plaits(repository, file):
+            return Saved(repository, in_store=model_folder(self.source) != self.source).tensors()
+        verify(Path(repository.name), [file] if repository.commit is None else [])
+        return Tensors(repository, file)
+
+    def _bind(self, model: Model, tensors: Mapping[str, Weight]) -> dict[str, str]:
         """The file's name for each variable that it has."""
         for scope in self.rename:
             if not any(renamed(theirs, {scope: "x"}) for theirs in tensors):
@@ -105,9 +114,9 @@ class Load(Step):
         variables = model.graph(training=True).variables
         bound = {name: theirs for name, theirs in names.items() if name in variables}
         faults = [
-            f"{theirs} is {show(tensors.shape(theirs))}, not {show(variables[name].value.shape)}"
+            f"{theirs} is {show(tensors[theirs].shape)}, not {show(variables[name].value.shape)}"
             for name, theirs in bound.items()
-            if shapes_differ(tensors.shape(theirs), variables[name].value.shape)
+            if shapes_differ(tensors[theirs].shape, variables[name].value.shape)
         ]
         if self.strict or not bound:
             missing = [name for name in variables if name not in names]
@@ -136,3 +145,13 @@ class Load(Step):
                 hint="model.source matches classes by name; to load all but the head, set "
                 "rename={head: unused} and strict=false",
             )
+
+
+def _is_plaits(repository: hub.Repository, file: str) -> bool:
+    return MODEL_FILE in repository.files and file == WEIGHTS_FILE
+
+
+def _tensor_files(repository: hub.Repository, file: str) -> list[str]:
+    if _is_plaits(repository, file):
+        return weight_files(repository.files)
+    return tensor_files(repository, file)

@@ -15,5 +15,8 @@ Source: TypeAlias = Saved | Published
 
 def locate(name: str, revision: str = "main") -> Source:
     """`name` is a run id, which stands for the model that it scored, a folder or a hub name."""
-    repository = hub.resolve(model_folder(name), revision)
-    return Saved(repository) if MODEL_FILE in repository.files else Published(repository)
+    folder = model_folder(name)
+    repository = hub.resolve(folder, revision)
+    if MODEL_FILE in repository.files:
+        return Saved(repository, in_store=folder != name)
+    return Published(repository)

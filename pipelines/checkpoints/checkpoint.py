@@ -6,26 +6,27 @@ update, so the position is those two integers.
 
 from __future__ import annotations
 
-import shutil
-from collections.abc import Callable, Collection
+import json
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from plait.backends.process_group import ALONE, ProcessGroup
 from plait.errors import InputError
-from plait.ops.graph import Arrays
 from plait.ops.schema import Config
-from plait.ops.update import STATE
-from plait.pipelines.artifacts import ATTACHMENTS, RECORD_FILE, digest_file
-from plait.pipelines.files import PARTIAL, link_or_copy
-from plait.pipelines.models.folder import open_model, write_arrays, write_model
-from plait.pipelines.models.model import Model
-from plait.pipelines.store.checkpoint_names import checkpoints_in
+from plait.pipelines.artifacts import ATTACHMENTS, RECORD_FILE
+from plait.pipelines.files import link_or_copy
+from plait.pipelines.models.folder import open_model
+from plait.pipelines.store.checkpoint_names import checkpoints_in, name_for
+from plait.pipelines.store.digests import known_digest
 from plait.pipelines.store.formats import Damaged, read_json, write_json
 from plait.pipelines.store.run_checkpoints import split_reference
 from plait.pipelines.store.run_index import checkpoint_folder, is_run_id
 from plait.pipelines.store.run_model import BEST
+from plait.pipelines.store.weight_names import base_digest
 
-MARKER, OPTIMIZER_FILE = "checkpoint.json", "optimizer.safetensors"
+MARKER = "checkpoint.json"
 
 
 class Position(Config):
@@ -59,60 +60,52 @@ class Checkpoint:
         fields = read_json(path / MARKER)
         for name, digest in fields["files"].items():
             inside = (path / name).resolve().is_relative_to(path.resolve())
-            if not (inside and (path / name).is_file() and digest_file(path / name) == digest):
+            if not (inside and (path / name).is_file() and known_digest(path / name) == digest):
                 raise Damaged(f"{path / name} is missing or damaged")
         return Checkpoint(path, Position.model_validate(fields["position"]), fields["files"])
 
+    @staticmethod
+    def lacks_files(path: Path) -> bool:
+        """Whether its marker names files that are not here, as when other nodes wrote them."""
+        with suppress(Damaged):
+            return not all((path / name).exists() for name in read_json(path / MARKER)["files"])
+        return False
+
     def copy_to(self, folder: Path, *, shared: bool = True) -> None:
+        """A base's file is linked to even from a user's folder, being large and named by digest."""
         for name in (*self.digests, MARKER):
-            link_or_copy(self.path / name, folder / name, shared=shared)
+            link_or_copy(self.path / name, folder / name, shared=shared or bool(base_digest(name)))
 
 
-def write_checkpoint(
-    folder: Path,
-    model: Model,
-    arrays: Arrays,
-    position: Position,
-    tokenizer: Path | None,
-    best: Path | None,
-) -> None:
-    """Fill `folder`, and write its marker last. `best` is a model's folder to keep inside it."""
-    state = {name: array for name, array in arrays.items() if name.startswith(f"{STATE}.")}
-    weights = {name: array for name, array in arrays.items() if name not in state}
-    write_model(folder, model.model_copy(update={"updates": position.update}), weights, tokenizer)
-    write_arrays(folder / OPTIMIZER_FILE, state)
-    for file in best.iterdir() if best else ():
-        link_or_copy(file, folder / BEST / file.name)
-    names = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
-    files = {
-        name.as_posix(): digest_file(folder / name)
-        for name in names
-        if name.parts[0] not in (ATTACHMENTS, RECORD_FILE)
-    }
-    write_json(folder / MARKER, {"position": position.model_dump(), "files": files})
+def write_marker(folder: Path, position: Position, known: Mapping[str, str]) -> None:
+    """A checkpoint's last file. `known` has the digests of some, which may be on other nodes."""
+    files = dict(known)
+    for path in filter(Path.is_file, folder.rglob("*")):
+        name = path.relative_to(folder).as_posix()
+        if name not in files and name.partition("/")[0] not in (ATTACHMENTS, RECORD_FILE):
+            files[name] = base_digest(name) or known_digest(path)
+    fields = {"position": position.model_dump(), "files": dict(sorted(files.items()))}
+    write_json(folder / MARKER, fields)
 
 
-def latest(folder: Path, note: Callable[[str], None]) -> Checkpoint | None:
-    """The newest whole checkpoint in a folder of them."""
-    for path in checkpoints_in(folder).values():
+def latest(
+    folder: Path, note: Callable[[str], None], group: ProcessGroup = ALONE
+) -> Checkpoint | None:
+    """The newest checkpoint in a folder of them that is whole for every worker."""
+    for update in json.loads(group.broadcast(json.dumps([*checkpoints_in(folder)]).encode())):
         try:
-            return Checkpoint.open(path)
+            found, fault = Checkpoint.open(folder / name_for(update)), ""
         except Damaged as error:
-            note(f"passing over a checkpoint: {error}")
+            found, fault = None, str(error)
+        if not (faults := list(filter(None, group.gather(fault.encode())))):
+            return found
+        note(f"passing over a checkpoint: {faults[0].decode()}")
     return None
 
 
 def staying(updates: Collection[int], keep: int, milestones: Collection[int]) -> set[int]:
     """The newest `keep` of these, and the milestones among them."""
     return {*sorted(updates, reverse=True)[:keep], *(n for n in milestones if n in updates)}
-
-
-def prune(folder: Path, up_to: int, keep: int, milestones: Collection[int]) -> None:
-    """Any past update `up_to` are left from an attempt that this one did not go on from."""
-    found = checkpoints_in(folder)
-    kept = staying([update for update in found if update <= up_to], keep, milestones)
-    for path in [*(found[n] for n in found.keys() - kept), *folder.glob(f"{PARTIAL}*")]:
-        shutil.rmtree(path)
 
 
 def find_checkpoint(reference: str, note: Callable[[str], None] = lambda text: None) -> Checkpoint:

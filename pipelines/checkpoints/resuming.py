@@ -7,13 +7,14 @@ from collections.abc import Callable
 from plait.errors import InputError
 from plait.ops.catalogue.optimizers import muon
 from plait.ops.fingerprint import fingerprint
-from plait.ops.graph import Arrays
+from plait.ops.lazy import Weights
 from plait.ops.passes import select
 from plait.ops.update import Update
-from plait.pipelines.checkpoints.checkpoint import OPTIMIZER_FILE, Checkpoint, Position
-from plait.pipelines.models.folder import open_model, read_arrays
+from plait.pipelines.checkpoints.checkpoint import Checkpoint, Position
+from plait.pipelines.models.folder import open_model
 from plait.pipelines.models.media import check_rate
 from plait.pipelines.models.model import Model
+from plait.pipelines.models.weights import open_weights
 from plait.pipelines.store.formats import Damaged
 
 
@@ -46,9 +47,9 @@ def _computation(model: Model) -> str:
     return fingerprint(select(graph, graph.outputs))
 
 
-def read_optimizer_state(checkpoint: Checkpoint, update: Update) -> Arrays:
+def optimizer_state(checkpoint: Checkpoint, update: Update) -> Weights:
     try:
-        return read_arrays(checkpoint.path / OPTIMIZER_FILE, update.graph.variables)
+        return open_weights(checkpoint.path, update.graph.variables, "optimizer")
     except InputError as error:
         uses_muon = any(rule.op is muon for rule in update.rules.values())
         if uses_muon and not isinstance(error, Damaged):

@@ -34,5 +34,11 @@ class Series:
         found = {name: value for _, values in self._points for name, value in values.items()}
         return {n: v for n, v in found.items() if "/".join(n.split("/")[:2]) in names}
 
+    def copy(self) -> Series:
+        """The points so far."""
+        copied = Series(self._context)
+        copied._points = list(self._points)
+        return copied
+
     def save(self, folder: Path) -> None:
         write_json(folder / SERIES_FILE, {"series": self._points})

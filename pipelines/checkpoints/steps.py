@@ -16,9 +16,10 @@ from plait.pipelines.checkpoints.checkpoint import (
 )
 from plait.pipelines.checkpoints.resuming import check_same_model
 from plait.pipelines.context import Context, Setting
-from plait.pipelines.files import link_or_copy, new_folder
-from plait.pipelines.models.folder import WEIGHTS_FILE, describe_model, open_model
+from plait.pipelines.files import new_folder
+from plait.pipelines.models.folder import describe_model, open_model
 from plait.pipelines.models.model import Model
+from plait.pipelines.models.weights import open_weights, write_weights
 from plait.pipelines.step import Step, step
 from plait.pipelines.store.checkpoint_names import name_for
 from plait.pipelines.store.formats import Damaged, read_json
@@ -104,8 +105,7 @@ class Load(Step):
         if self.optimizer:
             checkpoint.copy_to(context.output, shared=False)
         else:
-            weights = self._model_in(checkpoint) / WEIGHTS_FILE
-            link_or_copy(weights, context.output / WEIGHTS_FILE, shared=False)
+            write_weights(context.output, open_weights(self._model_in(checkpoint)))
             describe_model(context.output, loaded, checkpoint.path)
         return loaded
 

@@ -10,10 +10,12 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from plait.backends.parallel import refuse_several_workers
+from plait.backends.collectives import FrameworkGroup
+from plait.backends.parallel import Strategy, refuse_several_workers
 from plait.backends.selection import open_backend, traits_of
 from plait.errors import InputError, StepError
 from plait.ops.graph import Graph
+from plait.ops.narrowing import held_as_stored
 from plait.ops.types import Precision
 from plait.pipelines.artifacts import Artifact, Files
 from plait.pipelines.context import Context, Setting
@@ -25,7 +27,7 @@ from plait.pipelines.evaluation.scoring import Evaluator, scoring_graph
 from plait.pipelines.metrics.catalogue import BYTES
 from plait.pipelines.metrics.metric import Metric
 from plait.pipelines.models.feed import Feed, check_context, check_feed
-from plait.pipelines.models.folder import WEIGHTS_FILE, at_checkpoint, read_arrays
+from plait.pipelines.models.folder import at_checkpoint, weights_of
 from plait.pipelines.models.model import Model
 from plait.pipelines.models.soundness import check_precision
 from plait.pipelines.models.trained_on import held_out
@@ -55,6 +57,8 @@ class Evaluate(Step):
     batch_size: PositiveInt | None = None
     precision: Precision = "fp32"
     workers: PositiveInt = 1
+    strategy: Strategy = "ddp"
+    """Whether each worker holds all the weights, or a shard of them."""
 
     def scored_checkpoint(self) -> Literal["last", "best"]:
         return self.checkpoint
@@ -66,7 +70,7 @@ class Evaluate(Step):
         return self.workers
 
     def identity(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude={"workers"})
+        return self.model_dump(mode="json", exclude={"workers", "strategy"})
 
     def graphs_run(self, setting: Setting, inputs: Mapping[str, Any]) -> list[Graph]:
         return [] if self.precision == "fp32" else [inputs["model"].graph(precision=self.precision)]
@@ -108,12 +112,17 @@ class Evaluate(Step):
         backend = open_backend(context.backend)
         context.record(device=backend.device, checkpoint=self.checkpoint, update=model.type.updates)
 
-        variables = backend.feed(graph, read_arrays(model.path / WEIGHTS_FILE, graph.variables))
+        weights, team = weights_of(model), context.team
+        if isinstance(team, FrameworkGroup) and self.strategy == "fsdp":
+            backend = team.sharded_backend()
+            team = backend.group
+        graph = held_as_stored(graph, weights)
+        variables = backend.hold(graph.variables, weights)
         feed = Feed(model.type, data.type, examples, backend.bucket)
         reads_bytes = any(BYTES in metric.reads for metric in metrics)
         sizes = bytes_by_example(model, data.type, self.split, examples) if reads_bytes else None
         labels = model.type.labels or ()
-        evaluator = Evaluator(backend, graph, metrics, examples, feed, context.team, sizes, labels)
+        evaluator = Evaluator(backend, graph, metrics, examples, feed, team, sizes, labels)
         rows = self.batch_size or _default_batch_size(data.type, window)
         scores = evaluator(variables, range(len(examples)), rows, context.seed, context.progress)
         results = scores.results(labels)

@@ -117,18 +117,20 @@ class Evaluator:
         progress: Callable[[int, int], None],
     ) -> Scores:
         """Workers take whole batches, so their number changes no example's score."""
-        batches = self._team.share(math.ceil(len(indices) / batch_size))
-        own = indices[batches.start * batch_size : batches.stop * batch_size]
-        parts = []
-        with self._team.checking():
-            for start in range(0, len(own), batch_size):
-                if self._stopping():
-                    break
-                parts.append(self._score(variables, own[start : start + batch_size], seed))
-                progress(min(start + batch_size, len(own)), len(own))
-            rows = self._joined(parts)
-        if any(self._team.gather(b"" if len(parts) == len(batches) else b"stopped")):
-            raise Stopped("stopped while scoring")
+        team, parts = self._team, []
+        batches = [indices[at : at + batch_size] for at in range(0, len(indices), batch_size)]
+        own = [batches[number] for number in team.share(len(batches))]
+        examples = sum(map(len, own))
+        for turn in range(math.ceil(len(batches) / team.size)):
+            if any(team.gather(b"stop" * self._stopping())):
+                raise Stopped("stopped while scoring")
+            with team.checking():
+                if turn < len(own):
+                    parts.append(self._score(variables, own[turn], seed))
+                    progress(min((turn + 1) * batch_size, examples), examples)
+                elif self._backend.group.size > 1:  # The others need this worker's shards.
+                    self._score(variables, batches[0], seed)
+        rows = self._joined(parts)
         if self._team.size > 1:
             rows = self._joined(self._team.gather_arrays(rows))
         scores = Scores(self._metrics, rows)

@@ -75,7 +75,9 @@ def model_from_config(config: Mapping[str, Any], *, new_head: bool = False) -> M
     spec = validate(ModelSpec, merged(template(family.template), settings))
     lineage = Lineage(family=family.model_type, stops=stop_ids(config))
     task = "language" if family.language_model else "arrays"
-    model = Model(spec=spec, task=task, lineage=lineage)
+    dtype = config.get("dtype", config.get("torch_dtype"))
+    stored_as = dtype if dtype in ("bfloat16", "float16") else None
+    model = Model(spec=spec, task=task, lineage=lineage, stored_as=stored_as)
     return model.with_head(find_task("classify")).with_labels(labels) if labels else model
 
 

@@ -13,7 +13,8 @@ from plait.errors import InputError
 from plait.ops import ZEROS
 from plait.ops.catalogue.attention import gqa
 from plait.ops.fingerprint import fingerprint
-from plait.ops.graph import Arrays, Site
+from plait.ops.graph import Site
+from plait.ops.lazy import Derived, Weights, widened
 from plait.ops.passes import select
 from plait.ops.tracing import Proceed
 from plait.pipelines.data import hub
@@ -24,7 +25,7 @@ from plait.pipelines.huggingface.families import FAMILIES
 from plait.pipelines.huggingface.families.family import Family
 from plait.pipelines.huggingface.published import Published
 from plait.pipelines.huggingface.tokenizer import exported_codec, with_own_padding
-from plait.pipelines.huggingface.weights import their_name, to_checkpoint
+from plait.pipelines.huggingface.weights import at_most_single, their_name, to_checkpoint
 from plait.pipelines.models.edits.rewrites import LowRank
 from plait.pipelines.models.edits.tuning import factors, low_rank_edits, merged_arrays, merged_model
 from plait.pipelines.models.folder import WEIGHTS_FILE
@@ -33,6 +34,7 @@ from plait.pipelines.models.model import Model
 from plait.pipelines.models.saved import Saved
 from plait.pipelines.models.stops import stop_tokens
 from plait.pipelines.models.templates import amended
+from plait.pipelines.models.weights import in_shards
 from plait.pipelines.tokenization.codec import Codec
 
 BASE_FOLDER = "base"
@@ -45,7 +47,7 @@ def export_model(source: Saved | Published, folder: Path) -> None:
     model = source.model()
     plain = merged_model(model).model if low_rank_edits(model) else model
     twin = _twin(plain)
-    _write_model(folder, twin, merged_arrays(model, source.arrays(model)), source.codec)
+    _write_model(folder, twin, merged_arrays(model, source.weights(model)), source.codec)
 
 
 def export_adapter(source: Saved | Published, folder: Path, final: Path) -> None:
@@ -58,10 +60,10 @@ def export_adapter(source: Saved | Published, folder: Path, final: Path) -> None
     if not (edits := low_rank_edits(model)):
         raise InputError("the model has no LoRA", hint="export it whole, without --adapter")
     others = tuple(edit for edit in model.edits if not isinstance(edit, LowRank))
-    twin, arrays = _twin(model.model_copy(update={"edits": others})), source.arrays(model)
+    twin, arrays = _twin(model.model_copy(update={"edits": others})), source.weights(model)
     family, graph = _family(twin), twin.graph()
 
-    stored: Arrays = {}
+    stored: Weights = {}
     ranks, alphas = {}, {}
     for path, a, b, scale in factors(model, arrays):
         if path.endswith(".router"):
@@ -155,7 +157,7 @@ def _family(twin: Model) -> Family:
     return FAMILIES[twin.lineage.family]
 
 
-def _is_as_imported(twin: Model, arrays: Arrays) -> bool:
+def _is_as_imported(twin: Model, arrays: Weights) -> bool:
     lineage = twin.lineage
     if not (lineage and lineage.source and (lineage.commit or Path(lineage.source).is_dir())):
         return False
@@ -165,9 +167,9 @@ def _is_as_imported(twin: Model, arrays: Arrays) -> bool:
         model = model.with_head(find_task(twin.task)).with_labels(twin.labels)
     if _computation(model) != _computation(twin):
         return False
-    theirs = base.arrays(model, head=not twin.labels)
+    theirs = base.weights(model, head=not twin.labels)
     return all(
-        np.array_equal(arrays[n], theirs.get(n, ()))
+        n in theirs and np.array_equal(widened(arrays[n]), widened(theirs[n]))
         for n in arrays.keys() & model.graph().parameters
     )
 
@@ -177,7 +179,7 @@ def _pools_last(twin: Model) -> bool:
     return bool(twin.labels and _family(twin).language_model)
 
 
-def _write_model(folder: Path, twin: Model, arrays: Arrays, codec: Codec | None) -> Codec | None:
+def _write_model(folder: Path, twin: Model, arrays: Weights, codec: Codec | None) -> Codec | None:
     """Gives the tokenizer as it was written."""
     stops = stop_tokens(twin, codec)
     codec = codec and exported_codec(twin, codec)
@@ -189,7 +191,7 @@ def _write_model(folder: Path, twin: Model, arrays: Arrays, codec: Codec | None)
         name: arrays[name] if name in arrays else np.zeros([int(n) for n in v.value.shape])
         for name, v in graph.parameters.items()
     }
-    _write_tensors(folder / WEIGHTS_FILE, to_checkpoint(family, graph, whole))
+    _write_shards(folder, to_checkpoint(family, graph, whole))
     tokens = {f"{role}_token_id": codec and codec.special(role) for role in ("bos", "pad")}
     eos = stops if len(stops) > 1 else next(iter(stops), None)
     _write_json(folder / CONFIG_FILE, config_of(twin, family) | tokens | {"eos_token_id": eos})
@@ -198,15 +200,34 @@ def _write_model(folder: Path, twin: Model, arrays: Arrays, codec: Codec | None)
     return codec
 
 
-def _with_rows_for(vocab: int, twin: Model, arrays: Arrays) -> tuple[Model, Arrays]:
-    if (missing := vocab - len(arrays[_EMBEDDING])) <= 0:
+def _with_rows_for(vocab: int, twin: Model, arrays: Weights) -> tuple[Model, Weights]:
+    table = arrays[_EMBEDDING]
+    if (missing := vocab - table.shape[0]) <= 0:
         return twin, arrays
     grown = twin.model_copy(update={"spec": amended(twin.spec, {"vocab": vocab})})
-    return grown, arrays | {_EMBEDDING: np.pad(arrays[_EMBEDDING], [(0, missing), (0, 0)])}
+    padded = Derived(
+        (vocab, table.shape[1]), table.dtype, lambda: np.pad(widened(table), [(0, missing), (0, 0)])
+    )
+    return grown, arrays | {_EMBEDDING: padded}
 
 
-def _write_tensors(path: Path, arrays: Arrays, prefix: str = "") -> None:
-    laid_out = {prefix + name: np.asarray(a, np.float32, order="C") for name, a in arrays.items()}
+def _write_shards(folder: Path, arrays: Weights) -> None:
+    """One shard is in memory at a time."""
+    shards = in_shards({name: at_most_single(array) for name, array in arrays.items()})
+    if len(shards) == 1:
+        return _write_tensors(folder / WEIGHTS_FILE, shards[0])
+    places: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        _write_tensors(folder / file, shard)
+        places |= dict.fromkeys(shard, file)
+    size = sum(array.nbytes for shard in shards for array in shard.values())
+    index = {"metadata": {"total_size": size}, "weight_map": places}
+    _write_json(folder / f"{WEIGHTS_FILE}.index.json", index)
+
+
+def _write_tensors(path: Path, arrays: Weights, prefix: str = "") -> None:
+    laid_out = {prefix + n: np.asarray(at_most_single(a), order="C") for n, a in arrays.items()}
     write_tensors(path, laid_out, {"format": "pt"})
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from plait.errors import located
-from plait.ops.graph import Arrays
+from plait.ops.lazy import Weights
 from plait.pipelines.data import hub
 from plait.pipelines.huggingface.configs import GENERATION_FILE, read_model, stop_ids
 from plait.pipelines.huggingface.families import FAMILIES
@@ -15,7 +15,7 @@ from plait.pipelines.huggingface.weights import from_checkpoint
 from plait.pipelines.models.heads import head_nodes
 from plait.pipelines.models.model import Lineage, Model
 from plait.pipelines.models.saved import Note
-from plait.pipelines.models.tensors import Tensors, listed, weight_files
+from plait.pipelines.models.tensors import Tensors, files_with_index, listed
 from plait.pipelines.tokenization.codec import Codec
 from plait.pipelines.tokenization.load import COMPANIONS, has_tokenizer, load_codec
 
@@ -41,19 +41,21 @@ class Published:
         tokenizer = self.codec.type if self.codec else None
         return model.model_copy(update={"lineage": lineage, "tokenizer": tokenizer})
 
-    def arrays(self, model: Model, *, head: bool = True, note: Note = lambda text: None) -> Arrays:
+    def weights(
+        self, model: Model, *, head: bool = True, note: Note = lambda text: None
+    ) -> Weights:
         assert model.lineage
         family, stored = FAMILIES[model.lineage.family], Tensors(self.repository)
         new = set() if head else head_nodes(model.spec)
         with located(self.repository.name):
-            arrays, others = from_checkpoint(family, model.graph(), stored, new)
+            weights, others = from_checkpoint(family, model.graph(), stored, new)
         if others:
             note(f"not used, as they belong to another head: {listed(others, 3)}")
-        return arrays
+        return weights
 
     @cached_property
     def codec(self) -> Codec | None:
         return load_codec(self.repository) if has_tokenizer(self.repository) else None
 
     def files(self) -> list[str]:
-        return [*weight_files(self.repository), GENERATION_FILE, "tokenizer.json", *COMPANIONS]
+        return [*files_with_index(self.repository), GENERATION_FILE, "tokenizer.json", *COMPANIONS]

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Set
-from typing import Any
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from plait.errors import InputError
-from plait.ops.graph import Arrays, Graph
+from plait.ops.graph import Graph
+from plait.ops.lazy import Derived, Weight, Weights, is_half, widened
 from plait.ops.sizes import show
+from plait.ops.types import is_float
 from plait.pipelines.data.types import TARGETS
 from plait.pipelines.huggingface.families.family import Family
 from plait.pipelines.models.heads import HEAD, POOLER
@@ -34,20 +35,22 @@ def their_name(family: Family, graph: Graph, name: str) -> str:
     return renamed(name, heads) or f"{body}{renamed(name, family.names)}"
 
 
-def to_checkpoint(family: Family, graph: Graph, arrays: Arrays) -> Arrays:
-    stored: Arrays = {}
+def to_checkpoint(family: Family, graph: Graph, arrays: Weights) -> Weights:
+    stored: Weights = {}
     for name, array in arrays.items():
         theirs = their_name(family, graph, name)
         if _EXPERT in theirs:
-            stored |= {theirs.replace(_EXPERT, str(i)): part for i, part in enumerate(array)}
+            for index in range(array.shape[0]):
+                expert = Derived(array.shape[1:], array.dtype, partial(_expert, array, index))
+                stored[theirs.replace(_EXPERT, str(index))] = expert
         else:
             stored[theirs] = _turned(family, name, array)
     return stored
 
 
 def from_checkpoint(
-    family: Family, graph: Graph, stored: Mapping[str, NDArray[Any]], new: Set[str]
-) -> tuple[Arrays, list[str]]:
+    family: Family, graph: Graph, stored: Mapping[str, Weight], new: Set[str]
+) -> tuple[Weights, list[str]]:
     """The graph's parameters, and the names of the tensors of any other head.
 
     The nodes of a `new` head are not read. The pooler may be absent, unless a stored head reads
@@ -67,7 +70,7 @@ def from_checkpoint(
             absent += [] if scope == POOLER and not keeps_head else lacking
             continue
         found = [_floats(stored, unread.pop(part)) for part in parts]
-        array = np.stack(found) if _EXPERT in theirs else _turned(family, name, found[0])
+        array = _stacked(found) if _EXPERT in theirs else _turned(family, name, found[0])
         if array.shape != variable.value.shape:
             raise InputError(
                 f"{theirs} is {show(array.shape)}, but the config implies "
@@ -98,18 +101,40 @@ def _usual(family: Family, name: str) -> str:
     return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
-def _turned(family: Family, name: str, array: NDArray[Any]) -> NDArray[Any]:
-    return array.T if family.transposed and name.startswith("layers.") else array
+def _turned(family: Family, name: str, array: Weight) -> Weight:
+    if not (family.transposed and name.startswith("layers.")):
+        return array
+    return Derived(array.shape[::-1], array.dtype, lambda: np.asarray(array).T)
 
 
-def _floats(stored: Mapping[str, NDArray[Any]], name: str) -> NDArray[Any]:
-    if (array := stored[name]).dtype.kind != "f":
+def _stacked(experts: list[Weight]) -> Weight:
+    if len(shapes := {expert.shape for expert in experts}) > 1:
+        raise InputError(f"the experts of one layer are {' and '.join(map(show, shapes))}")
+    dtypes = {expert.dtype for expert in experts}
+    dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype("float32")
+    shape = (len(experts), *experts[0].shape)
+    return Derived(shape, dtype, lambda: np.stack([np.asarray(each, dtype) for each in experts]))
+
+
+def _expert(experts: Weight, index: int) -> Weight:
+    return experts[index : index + 1][0]
+
+
+def _floats(stored: Mapping[str, Weight], name: str) -> Weight:
+    if not is_float((array := stored[name]).dtype.name):
         raise InputError(f"{name} is {array.dtype}", hint="use the unquantised model")
-    return array.astype(np.float32, copy=False)
+    return at_most_single(array)
 
 
-def _check_tied(head: NDArray[Any], embedding: NDArray[Any]) -> None:
-    if not np.array_equal(head, embedding):
+def at_most_single(array: Weight) -> Weight:
+    """In float32, unless it is in half precision."""
+    if is_half(array.dtype.name) or array.dtype == "float32":
+        return array
+    return Derived(array.shape, np.dtype("float32"), lambda: array)
+
+
+def _check_tied(head: Weight, embedding: Weight) -> None:
+    if not np.array_equal(widened(head), widened(embedding)):
         raise InputError(
             f"the config ties {_LM_HEAD}.weight to the embedding, but their values differ",
             hint="set tie_word_embeddings to false in config.json",

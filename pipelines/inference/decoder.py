@@ -8,7 +8,7 @@ import numpy as np
 
 from plait.backends.interface import Backend
 from plait.backends.interpreter import Array
-from plait.ops.graph import Arrays
+from plait.ops.lazy import Weights
 from plait.pipelines.data.types import TOKENS
 from plait.pipelines.inference.kv_cache import LAST, LOGITS, POSITIONS, decoding
 from plait.pipelines.models.model import Model
@@ -21,10 +21,10 @@ _CHUNK = 512
 class Decoder:
     """Gives the next token's logits, and keeps the key-value cache between calls."""
 
-    def __init__(self, model: Model, arrays: Arrays, backend: Backend) -> None:
+    def __init__(self, model: Model, weights: Weights, backend: Backend) -> None:
         self.backend, self.plan, self._context = backend, decoding(model), model.context
-        self._execute = backend.compile(self.plan.graph)
-        self._arrays = backend.feed(self.plan.graph, arrays)
+        graph = backend.fitted(self.plan.graph, weights)
+        self._execute, self._arrays = backend.compile(graph), backend.hold(graph.variables, weights)
         self._cached: list[int] = []
         self._capacity = 0
 

@@ -10,7 +10,7 @@ from plait.backends.interface import Backend, derive_seed
 from plait.errors import InputError
 from plait.ops import Value
 from plait.ops.catalogue import sampling
-from plait.ops.graph import Arrays
+from plait.ops.lazy import Weights
 from plait.ops.schema import Config
 from plait.ops.tracing import trace
 from plait.pipelines.inference.decoder import Decoder
@@ -55,7 +55,7 @@ class Writer:
     def __init__(
         self,
         model: Model,
-        arrays: Arrays,
+        weights: Weights,
         codec: Codec,
         backend: Backend,
         settings: Sampling,
@@ -63,7 +63,7 @@ class Writer:
     ) -> None:
         self._codec, self._settings, self._note = codec, settings, note
         self._context = model.context
-        self._decoder = Decoder(model, arrays, backend)
+        self._decoder = Decoder(model, weights, backend)
         if obstacle := self._decoder.plan.obstacle:
             note(f"no key-value cache, as {obstacle}: each token recomputes the whole window")
         if model.framing.chat and not settings.chat:

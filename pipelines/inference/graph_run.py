@@ -35,7 +35,7 @@ from plait.pipelines.inference.graph_outputs import (
     rows_of,
 )
 from plait.pipelines.models.feed import Feed, check_feed
-from plait.pipelines.models.folder import at_checkpoint, read_weights
+from plait.pipelines.models.folder import at_checkpoint, weights_of
 from plait.pipelines.models.model import Model
 from plait.pipelines.models.soundness import check_precision
 from plait.pipelines.step import Step, step
@@ -109,12 +109,12 @@ class RunGraph(Step):
             sizes = {"batch": min(self.batch_size, self.rows)}
             graph = select(self._graph(job.model, sizes), graph.outputs)
         if model:
-            arrays = read_weights(at_checkpoint(model, self.checkpoint))
+            arrays = weights_of(at_checkpoint(model, self.checkpoint))
         else:
-            arrays = graph.initial_arrays(seed)
+            arrays = graph.initial_weights(seed)
         backend = open_backend(context.backend)
         context.record(device=backend.device)
-        execute = backend.bind(graph, arrays)
+        execute = backend.bind(backend.fitted(graph, arrays), arrays)
 
         columns = {name: how.column for name, how in job.stored.items()}
         counts: dict[str, int | None] = {}

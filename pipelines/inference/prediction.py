@@ -18,7 +18,7 @@ from plait.ops.schema import Config, validate
 from plait.pipelines.data.framing import Framing
 from plait.pipelines.data.task import Cells, find_task
 from plait.pipelines.inference.generation import Sampling, Writer
-from plait.pipelines.models.folder import open_model, read_weights
+from plait.pipelines.models.folder import open_model, weights_of
 from plait.pipelines.models.media import check_samples
 from plait.pipelines.tokenization.codec import Codec
 from plait.pipelines.tokenization.examples import RowEncoder
@@ -41,7 +41,7 @@ class Predictor:
         # A model that a run only scored is served as it was scored.
         self.model = stored.type.model_copy(update={"framing": usage.framing})
         self.task, self.labels = find_task(self.model.task), self.model.labels or ()
-        self._arrays, self._backend, self._usage = read_weights(stored), backend, usage
+        self._arrays, self._backend, self._usage = weights_of(stored), backend, usage
         self._codec = Codec.open(folder) if self.task.reads_text else None
         self._forward = cache(self._compile)
         self._writer = lru_cache(maxsize=1)(self._new_writer)
@@ -81,7 +81,7 @@ class Predictor:
         """A function from a batch's columns to these outputs."""
         whole, columns = self.model.graph(), self.model.columns
         graph = select(whole, names or whole.outputs)
-        call = self._backend.bind(graph, self._arrays)
+        call = self._backend.bind(self._backend.fitted(graph, self._arrays), self._arrays)
         return lambda batch: call({name: batch[columns[name]] for name in graph.inputs}, 0)
 
     def _batch_of_one(self, row: Cells) -> Arrays:

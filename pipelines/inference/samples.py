@@ -17,7 +17,7 @@ from plait.pipelines.artifacts import Artifact, Files
 from plait.pipelines.context import Context, Setting
 from plait.pipelines.inference.generation import Sampling, Writer
 from plait.pipelines.inference.kv_cache import LOGITS, decoding
-from plait.pipelines.models.folder import at_checkpoint, read_weights
+from plait.pipelines.models.folder import at_checkpoint, weights_of
 from plait.pipelines.models.model import Model
 from plait.pipelines.step import Step, step
 from plait.pipelines.store.run_model import WhichCheckpoint
@@ -61,7 +61,7 @@ class Generate(Step, Sampling):
         model = at_checkpoint(model, self.checkpoint)
         backend, codec = open_backend(context.backend), Codec.open(model.path)
         context.record(device=backend.device)
-        writer = Writer(model.type, read_weights(model), codec, backend, self, context.note)
+        writer = Writer(model.type, weights_of(model), codec, backend, self, context.note)
         prompts = [prompt for prompt in self.prompts for _ in range(self.samples)]
         samples, shown = [], []
         for index, prompt in enumerate(prompts):

@@ -6,19 +6,20 @@ import json
 from pathlib import Path
 
 from plait.backends.torch.export.source import Export, export_source
-from plait.ops.graph import Arrays
+from plait.ops.lazy import Weights, widened
 from plait.ops.passes import select
 from plait.pipelines.building.locating import Source
 from plait.pipelines.huggingface.tokenizer import exported_codec
-from plait.pipelines.models.folder import WEIGHTS_FILE, write_arrays
+from plait.pipelines.models.folder import WEIGHTS_FILE
 from plait.pipelines.models.model import Model
+from plait.pipelines.models.weights import write_arrays
 
 SOURCE_FILE, LABELS_FILE = "model.py", "labels.json"
 
 
 def export_standalone(source: Source, folder: Path) -> None:
     model = source.model()
-    export = standalone(model, source.arrays(model))
+    export = standalone(model, source.weights(model))
     (folder / SOURCE_FILE).write_text(export.source, "utf-8")
     write_arrays(folder / WEIGHTS_FILE, export.arrays)
     if source.codec:
@@ -27,8 +28,9 @@ def export_standalone(source: Source, folder: Path) -> None:
         (folder / LABELS_FILE).write_text(json.dumps(model.labels, indent=2) + "\n", "utf-8")
 
 
-def standalone(model: Model, arrays: Arrays) -> Export:
+def standalone(model: Model, weights: Weights) -> Export:
     """A model that has logits gives just those, and so takes no targets."""
     graph = model.graph()
     outputs = ["logits"] if "logits" in graph.outputs else graph.outputs
+    arrays = {name: widened(weight) for name, weight in weights.items()}
     return export_source(select(graph, outputs), arrays, WEIGHTS_FILE)

@@ -4,22 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
-
-from plait.errors import InputError, StepError
-from plait.ops.graph import Arrays, Variable
-from plait.ops.sizes import show
+from plait.errors import InputError
+from plait.ops.lazy import Weight, Weights
 from plait.pipelines.artifacts import Artifact
 from plait.pipelines.data.types import TOKENIZER_FILES
-from plait.pipelines.files import files_among, link_or_copy, write_tensors
+from plait.pipelines.files import files_among, link_or_copy
 from plait.pipelines.models.model import Model
 from plait.pipelines.models.own_ops import check_own_ops, own_ops
-from plait.pipelines.store.formats import Damaged, read_json, write_json
+from plait.pipelines.models.weights import open_weights, write_weights
+from plait.pipelines.store.formats import read_json, write_json
 from plait.pipelines.store.run_model import BEST, WhichCheckpoint
 
 MODEL_FILE, WEIGHTS_FILE = "model.json", "model.safetensors"
@@ -29,10 +23,10 @@ INHERITED_FILES = (*TOKENIZER_FILES, TRAINED_ON_FILE)
 
 
 def write_model(
-    folder: Path, model: Model, arrays: Mapping[str, NDArray[Any]], tokenizer: Path | None
+    folder: Path, model: Model, weights: Mapping[str, Weight], tokenizer: Path | None
 ) -> None:
     """`tokenizer` is a folder to take `INHERITED_FILES` from, if it has any."""
-    write_arrays(folder / WEIGHTS_FILE, arrays)
+    write_weights(folder, weights)
     describe_model(folder, model, tokenizer)
 
 
@@ -61,33 +55,6 @@ def at_checkpoint(model: Artifact[Model], checkpoint: WhichCheckpoint) -> Artifa
     return open_model(model.path / BEST)
 
 
-def read_weights(model: Artifact[Model]) -> Arrays:
-    return read_arrays(model.path / WEIGHTS_FILE, model.type.graph(training=True).variables)
-
-
-def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
-    # safetensors writes an array's memory as it lies, whatever its strides.
-    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    try:
-        write_tensors(path, contiguous, {"plait_format": "1"})
-    except SafetensorError as error:
-        raise StepError(f"cannot write {path}: {error}") from None
-
-
-def read_arrays(path: Path, variables: Mapping[str, Variable]) -> Arrays:
-    """Exactly the arrays of `variables`. One that is missing, extra or misshapen is an error."""
-    try:
-        arrays = load_file(path)
-    except (SafetensorError, FileNotFoundError) as error:
-        raise Damaged(f"{path} is missing or damaged ({error})") from None
-    faults = [f"lacks {name}" for name in variables if name not in arrays]
-    faults += [f"has {name}, which is not used" for name in arrays if name not in variables]
-    faults += [
-        f"has {name} as {show(arrays[name].shape)}, not {show(variable.value.shape)}"
-        for name, variable in variables.items()
-        if name in arrays and arrays[name].shape != variable.value.shape
-    ]
-    if faults:
-        more = f"; and {len(faults) - 8} more" if len(faults) > 8 else ""
-        raise InputError(f"{path} {'; '.join(faults[:8])}{more}")
-    return arrays
+def weights_of(model: Artifact[Model]) -> Weights:
+    """By name, in their stored types. `np.asarray` reads one, and slicing reads a part of one."""
+    return open_weights(model.path, model.type.graph(training=True).variables, shared=True)

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
 from plait.ops.assembly import Namespace, build_graph
 from plait.ops.expressions import mentioned, resolve
 from plait.ops.fingerprint import fingerprint
-from plait.ops.graph import Arrays, Graph
+from plait.ops.graph import Graph
+from plait.ops.lazy import Weights
 from plait.ops.registry import user_ops
 from plait.ops.schema import Config
 from plait.ops.sizes import Size, symbol
@@ -60,6 +61,8 @@ class Model(ArtifactType):
     edits: tuple[Edit, ...] = ()
     frozen: tuple[str, ...] = ()
     """The parameters that training leaves alone."""
+    stored_as: Literal["bfloat16", "float16"] | None = None
+    """The type of its pretrained weights, if that is half precision. Plans count on it."""
     probes: tuple[str, ...] = ()
     """Nodes whose results are outputs too, under their paths."""
     updates: int = 0
@@ -91,7 +94,10 @@ class Model(ArtifactType):
             rewrites=[*rewrites, *rewrites_of(self.edits, names)],
         )
         frozen = graph.parameters.keys() & self.frozen
-        parameters = {name: replace(graph.parameters[name], trainable=False) for name in frozen}
+        stored = self.stored_as if keeps_half(precision) else None
+        parameters = {
+            name: replace(graph.parameters[name], trainable=False, stored=stored) for name in frozen
+        }
         read = {
             ".".join(filter(None, (path, part))): value
             for path in self.probes
@@ -126,7 +132,7 @@ class Model(ArtifactType):
         """The data column that feeds each input."""
         return {name: given.column or name for name, given in self.spec.inputs.items()}
 
-    def completed(self, known: Arrays, seed: int) -> Arrays:
+    def completed(self, known: Weights, seed: int) -> Weights:
         """Every variable: from `known` where it is there, and otherwise newly drawn."""
         variables = self.graph(training=True).variables
         return {n: known[n] if n in known else v.initial(n, seed) for n, v in variables.items()}
@@ -155,6 +161,14 @@ class Model(ArtifactType):
     def code(self) -> str:
         # A user's op can be declared anew at any time, so only built-in graphs are remembered.
         return _fingerprints(self) if user_ops() else _remembered(self.model_dump_json())
+
+
+def keeps_half(precision: Precision) -> bool:
+    """Whether training holds frozen weights as they are stored.
+
+    In float32 the backward pass would keep a widened copy of each, beside the stored one.
+    """
+    return precision == "bf16"
 
 
 def _fingerprints(model: Model) -> str:

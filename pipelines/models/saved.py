@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
 
-from plait.ops.graph import Arrays
+from plait.ops.graph import Variable
+from plait.ops.lazy import Weights
 from plait.pipelines.artifacts import RECORD_FILE
 from plait.pipelines.data import hub
 from plait.pipelines.data.types import TOKENIZER_FILES
-from plait.pipelines.models.folder import (
-    INHERITED_FILES,
-    MODEL_FILE,
-    WEIGHTS_FILE,
-    open_model,
-    read_arrays,
-)
+from plait.pipelines.models.folder import INHERITED_FILES, MODEL_FILE, open_model
 from plait.pipelines.models.heads import head_nodes
 from plait.pipelines.models.model import Model
+from plait.pipelines.models.weights import open_weights, weight_files
 from plait.pipelines.store.digests import known_digest
 from plait.pipelines.store.formats import Damaged, read_json
 from plait.pipelines.tokenization.codec import Codec
@@ -36,6 +32,8 @@ class Saved:
     """A model in Plait's own format."""
 
     repository: hub.Repository
+    in_store: bool = False
+    """Whether it is a run's, so that a model made of it may share its files."""
 
     @property
     def _folder(self) -> Path:
@@ -45,14 +43,18 @@ class Saved:
         verify(self._folder, [MODEL_FILE])
         return open_model(self._folder).type
 
-    def arrays(self, model: Model, *, head: bool = True, note: Note = lambda text: None) -> Arrays:
+    def weights(
+        self, model: Model, *, head: bool = True, note: Note = lambda text: None
+    ) -> Weights:
         """Without `head`, those of the head of `model` are left out."""
-        stored = self.model().graph(training=True).variables
-        weights = self.repository.fetch(WEIGHTS_FILE)
-        verify(self._folder, [WEIGHTS_FILE])
-        arrays = read_arrays(weights, stored)
+        weights = self.tensors(self.model().graph(training=True).variables)
         new = set() if head else head_nodes(model.spec)
-        return {name: array for name, array in arrays.items() if name.split(".")[0] not in new}
+        return {name: weight for name, weight in weights.items() if name.split(".")[0] not in new}
+
+    def tensors(self, variables: Mapping[str, Variable] | None = None) -> Weights:
+        files = [self.repository.fetch(name) for name in weight_files(self.repository.files)]
+        verify(self._folder, [file.name for file in files])
+        return open_weights(self._folder, variables, shared=self.in_store)
 
     @cached_property
     def codec(self) -> Codec | None:
@@ -62,7 +64,7 @@ class Saved:
 
     def files(self) -> list[str]:
         """Those of the repository that it may read."""
-        return [MODEL_FILE, WEIGHTS_FILE, *INHERITED_FILES]
+        return [MODEL_FILE, *weight_files(self.repository.files), *INHERITED_FILES]
 
 
 def verify(folder: Path, names: Iterable[str]) -> None:

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from plait.errors import InputError
+from plait.ops.lazy import Weight
 from plait.pipelines.data.hub import Repository
 from plait.pipelines.models.folder import WEIGHTS_FILE
+from plait.pipelines.models.stored import TensorFile
 
 _INDEX = ".index.json"
 
@@ -37,32 +33,25 @@ def tensor_files(repository: Repository, file: str = WEIGHTS_FILE) -> list[str]:
     return shards
 
 
-def weight_files(repository: Repository, file: str = WEIGHTS_FILE) -> list[str]:
+def files_with_index(repository: Repository, file: str = WEIGHTS_FILE) -> list[str]:
     """`tensor_files`, and the index that lists them if they are shards."""
     shards = tensor_files(repository, file)
     return shards if shards == [file] else [file.removesuffix(_INDEX) + _INDEX, *shards]
 
 
-class Tensors(Mapping[str, NDArray[Any]]):
-    """Each is read when it is asked for. Half precision becomes float32, which loses nothing."""
+class Tensors(Mapping[str, Weight]):
+    """A tensor of a type that cannot be read is refused only if it is asked for."""
 
     def __init__(self, repository: Repository, file: str = WEIGHTS_FILE) -> None:
-        self._holders: dict[str, Any] = {}
+        self._holders: dict[str, TensorFile] = {}
         for shard in tensor_files(repository, file):
-            holder = _open(repository.fetch(shard))
-            if twice := self._holders.keys() & set(holder.keys()):
+            holder = TensorFile(repository.fetch(shard))
+            if twice := self._holders.keys() & holder.header:
                 raise InputError(f"two shards of {repository.name} both hold {min(twice)}")
-            self._holders |= dict.fromkeys(holder.keys(), holder)
+            self._holders |= dict.fromkeys(sorted(holder.header), holder)
 
-    def __getitem__(self, name: str) -> NDArray[Any]:
-        dtype = self._holders[name].get_slice(name).get_dtype()
-        if dtype.split("_")[0] in ("F8", "F6", "F4"):
-            raise InputError(f"{name} is quantised to {dtype}", hint="use the unquantised model")
-        array = self._holders[name].get_tensor(name)
-        return array.astype(np.float32) if dtype in ("BF16", "F16") else array
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._holders[name].get_slice(name).get_shape())
+    def __getitem__(self, name: str) -> Weight:
+        return self._holders[name].tensor(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._holders
@@ -72,16 +61,6 @@ class Tensors(Mapping[str, NDArray[Any]]):
 
     def __len__(self) -> int:
         return len(self._holders)
-
-
-def _open(path: Path) -> Any:
-    # It teaches NumPy the bfloat16 that safetensors asks for, and takes a second to import.
-    import ml_dtypes  # noqa: F401
-
-    try:
-        return safe_open(path, framework="numpy")
-    except SafetensorError as error:
-        raise InputError(f"{path} is damaged, or is not a safetensors file ({error})") from None
 
 
 def renamed(name: str, scopes: Mapping[str, str]) -> str | None:

@@ -18,7 +18,8 @@ from plait.pipelines.data import fingerprints, hub, storage
 from plait.pipelines.data.fingerprints import NO_HASHES, RowHashes
 from plait.pipelines.data.mixture import mixed
 from plait.pipelines.data.types import TARGETS, TOKENS, TRAIN, VALIDATION, Dataset
-from plait.pipelines.models.folder import TRAINED_ON_FILE, write_arrays
+from plait.pipelines.models.folder import TRAINED_ON_FILE
+from plait.pipelines.models.weights import write_arrays
 from plait.pipelines.store.digests import remembered
 from plait.pipelines.store.formats import Damaged
 from plait.pipelines.tokenization.codec import Codec

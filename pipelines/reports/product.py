@@ -12,8 +12,9 @@ from plait.pipelines.data.types import Dataset
 from plait.pipelines.evaluation.bench import Evaluate
 from plait.pipelines.files import write_text
 from plait.pipelines.inference.prediction import Usage
-from plait.pipelines.models.folder import INHERITED_FILES, MODEL_FILE, WEIGHTS_FILE
+from plait.pipelines.models.folder import INHERITED_FILES, MODEL_FILE
 from plait.pipelines.models.model import Model
+from plait.pipelines.models.weights import weight_files
 from plait.pipelines.planning.costing.page import report_page
 from plait.pipelines.planning.costing.report import cost_model
 from plait.pipelines.planning.plan import Plan, PlannedStep
@@ -79,7 +80,8 @@ class Product:
         """Where each file of a model's folder is in the artifact: at the checkpoint scored."""
         stored = self.trial.records[self.step].files
         folder = f"{BEST}/" if self.origin.checkpoint == "best" else ""
-        names = (MODEL_FILE, WEIGHTS_FILE, *INHERITED_FILES)
+        inside = (name.removeprefix(folder) for name in stored if name.startswith(folder))
+        names = (MODEL_FILE, *weight_files(inside), *INHERITED_FILES)
         return {name: folder + name for name in names if folder + name in stored}
 
     @property

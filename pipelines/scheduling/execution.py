@@ -14,20 +14,23 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from plait.backends.background import patiently
 from plait.backends.process_group import ALONE, ProcessGroup
 from plait.credentials import scrub
 from plait.errors import InputError, PlaitError, StepError, Stopped, located
 from plait.ops.registry import user_ops
-from plait.pipelines.artifacts import RECORD_FILE, ArtifactType, digest_json
+from plait.pipelines.artifacts import RECORD_FILE, Artifact, ArtifactType, digest_json
 from plait.pipelines.context import Context, Event, Facts, Mapper, Metrics, Note, Progress
 from plait.pipelines.files import new_folder
 from plait.pipelines.planning.cache import CacheKey, find_cached, graph_digest, named_files
 from plait.pipelines.planning.plan import PlannedStep
 from plait.pipelines.store import Record, Store, inventory
 from plait.pipelines.store.formats import write_json
+from plait.pipelines.store.mirror import CheckpointMirror
 from plait.pipelines.store.pruning import Busy, give_way
+from plait.pipelines.store.remote import RemoteStore
 from plait.pipelines.store.shards import Offload, TaskContext
-from plait.pipelines.store.volume import ROOM_HINT, StoreError
+from plait.pipelines.store.volume import ROOM_HINT
 
 _NOTES_KEPT = 100
 _CODE_PARTS = ("op", "code", "version", "declarations")
@@ -112,20 +115,21 @@ def execute(
 def run_other_rank(
     task: Task, team: ProcessGroup, stopping: Callable[[], bool] = lambda: False
 ) -> None:
-    """Run the step beside rank 0. Nothing of this rank's is kept."""
+    """Run the step beside rank 0. Of this rank's files, only a training's checkpoints are kept."""
     planned, setting = task.planned, task.planned.setting
     with located(planned.place), TemporaryDirectory(prefix="plait-") as scratch:
-        inputs = {name: task.store.verified(record) for name, record in task.inputs.items()}
-        output, checkpoint_folder = Path(scratch, "output"), Path(scratch, "checkpoints")
-        output.mkdir()
+        inputs = patiently(team, lambda group: _fetched(task, group))
+        (output := Path(scratch, "output")).mkdir()
         context = Context(
             setting.seed,
             setting.backend,
             output=output,
-            checkpoints=checkpoint_folder,
+            checkpoints=Path(scratch, "checkpoints"),
             stopping=stopping,
             team=team,
         )
+        if planned.step.resume_field:  # Each worker writes its own part of a checkpoint.
+            context = replace(context, **_checkpoint_folders(task, context.emit))
         with suppress(Stopped):  # An error here would end rank 0 before it has saved.
             planned.step.run(context, **inputs)
             team.gather(b"")
@@ -146,23 +150,18 @@ def _make(
     started = time.perf_counter()
     for declared in task.declarations:
         declared.register()
-    inputs = {name: store.verified(record) for name, record in task.inputs.items()}
+    inputs = patiently(team, lambda group: _fetched(task, group))
     types = {name: artifact.type for name, artifact in inputs.items()}
     expected = planned.step.check(planned.setting, **types)
     # An op can reach code that is no part of `planned.code`, and that this process read later.
     if user_ops() and graph_digest(planned, types, expected) != task.key.parts["graph"]:
         raise InputError("an op of yours has changed since the launch began", hint="run again")
-    if task.inherits:
-        store.pin(task.inherits)
-        store.pull_checkpoints(task.inherits)
     with new_folder(store.outbox(key)) as folder:
         context = new_context(
             planned.setting.seed,
             planned.setting.backend,
             output=folder,
-            checkpoints=store.checkpoints(key),
-            inherited=store.checkpoints(task.inherits) if task.inherits else None,
-            checkpointed=partial(_share_checkpoints, store, key, events.forward),
+            **_checkpoint_folders(task, events.forward),
             emit=events,
             team=team,
             key=key,
@@ -202,12 +201,23 @@ def _make(
     return record
 
 
-def _share_checkpoints(store: Store, key: str, emit: Callable[[Event], None]) -> None:
-    """An outage of the store is no reason to give up the work, which is still on this node."""
-    try:
-        store.push_checkpoints(key)
-    except StoreError as error:
-        emit(Note(f"a checkpoint is only on this node for now: {error}"))
+def _fetched(task: Task, group: ProcessGroup) -> dict[str, Artifact[Any]]:
+    """The step's inputs on this node, along with any checkpoints that it may go on from."""
+    if task.inherits:
+        task.store.pin(task.inherits)
+        task.store.pull_checkpoints(task.inherits)
+    if not group.is_rank_zero and task.planned.step.resume_field:
+        task.store.pull_checkpoints(task.key.digest)
+    return {name: task.store.verified(record) for name, record in task.inputs.items()}
+
+
+def _checkpoint_folders(task: Task, emit: Callable[[Event], None]) -> dict[str, Any]:
+    """As fields of a `Context`."""
+    store, key, mirror = task.store, task.key.digest, None
+    if isinstance(store, RemoteStore):
+        mirror = CheckpointMirror(store, key, lambda text: emit(Note(text)))
+    inherited = store.checkpoints(task.inherits) if task.inherits else None
+    return {"checkpoints": store.checkpoints(key), "inherited": inherited, "mirror": mirror}
 
 
 @contextmanager

@@ -66,12 +66,16 @@ class Store:
         fields = self.recorded(key)
         if not fields or fields.get("damaged"):
             return None
-        sizes, kind = self.volume.sizes(f"artifacts/{key}"), fields["type"]["kind"]
+        sizes, kind = self.sizes(key, fields["files"]), fields["type"]["kind"]
         whole = (
             sizes[name] == size if name in sizes else is_dispensable(kind, name)
             for name, (size, _) in own_files(kind, fields["files"]).items()
         )
         return fields if all(whole) else None
+
+    def sizes(self, key: str, files: Inventory) -> dict[str, int]:
+        """Of the files that an artifact has. Its record lists `files`."""
+        return self.volume.sizes(f"artifacts/{key}")
 
     def recorded(self, key: str) -> dict[str, Any]:
         """As plain values, so that a kind from a user's module needs no import."""
@@ -130,7 +134,7 @@ class Store:
             self._share_files(made, earlier)
         self.pin(key)
         record = made.model_copy(update={"key": key})
-        self._send(outbox, record)
+        self._send(outbox, record, made.key)
         if key != earlier:
             self.volume.write(f"latest/{made.key}.json", {"key": key})
         if key != made.key:
@@ -138,9 +142,6 @@ class Store:
         shutil.rmtree(self.folder(key), ignore_errors=True)
         outbox.rename(self.folder(key))
         return record
-
-    def push_checkpoints(self, key: str) -> None:
-        """Let other machines have what is now in `checkpoints(key)`."""
 
     def pull_checkpoints(self, key: str) -> None:
         """Bring into `checkpoints(key)` what attempts on other machines have left."""
@@ -154,7 +155,7 @@ class Store:
 
     def _needed(self, record: Record) -> Inventory:
         """Its files, less those that it can do without and has lost."""
-        sizes, kind = self.volume.sizes(f"artifacts/{record.key}"), record.type.kind
+        sizes, kind = self.sizes(record.key, record.files), record.type.kind
         files = own_files(kind, record.files)
         lost = {name for name in files if is_dispensable(kind, name) and name not in sizes}
         return {name: entry for name, entry in files.items() if name not in lost}
@@ -175,7 +176,7 @@ class Store:
                     link.replace(file)
                     link.unlink(missing_ok=True)  # It stays if the two were one file already.
 
-    def _send(self, folder: Path, record: Record) -> None:
+    def _send(self, folder: Path, record: Record, step_key: str) -> None:
         """Let other machines have the artifact that is in `folder`."""
 
     def _discard(self, key: str, damaged: str) -> NoReturn:

@@ -78,6 +78,7 @@ def _with_best_score(fields: Fields) -> Fields:
 FORMATS: dict[str, Format] = {
     "model.json": Format(2, {1: lambda fields: _with_task(_with_body_outputs(fields))}),
     "checkpoint.json": Format(2, {1: _with_best_score}),
+    "*.index.json": Format(1),
     "series.json": Format(1),
     "usage.json": Format(2, {1: _without_kind}),
     "provenance.json": Format(1, unnumbered=True),
@@ -88,6 +89,7 @@ FORMATS: dict[str, Format] = {
     "origins/*": Format(1),
     "latest/*": Format(1),
     "indexes/*": Format(1),
+    "bases/*": Format(1),
     "keys/*": Format(1),
     "spool/*/*": Format(2),
     "*": Format(1),  # Leases and heartbeats, which last only as long as a launch.

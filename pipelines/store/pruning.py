@@ -18,7 +18,9 @@ from plait.pipelines.step import all_steps
 from plait.pipelines.store.folder import Store
 from plait.pipelines.store.launches import presences
 from plait.pipelines.store.record import Record
+from plait.pipelines.store.remote import LISTING_FILE
 from plait.pipelines.store.shards import drop_shards
+from plait.pipelines.store.weight_names import base_digest
 
 _KEY = re.compile(r"[0-9a-f]{32}")
 _DIGEST = re.compile(r"\b[0-9a-f]{32}(?:[0-9a-f]{32})?\b")
@@ -137,6 +139,9 @@ def _remove(store: Store, entry: StoreEntry) -> bool:
             store.volume.write(record, fields)
         return False
     store.volume.remove(f"artifacts/{key}")
+    for digest, holder in list(store.volume.read_all("bases")):
+        if holder["key"] == key:
+            store.volume.remove(f"bases/{digest}.json")
     drop_shards(store, key)
     for name in store.volume.names("indexes"):
         if name.startswith(key):
@@ -165,12 +170,20 @@ def _entry(store: Store, key: str) -> StoreEntry:
     kind = _kind(record) if record else "unknown" if store.holds(key) else "left over"
     if kind in REPRODUCIBLE and any(name.startswith("checkpoints/") for name in files):
         kind = "checkpoints"
+    listed = volume.read_if_whole(f"checkpoints/{key}/{LISTING_FILE}").get("files", {})
+    names = [*files, *listed, *record.get("files", {})]
+    bases = frozenset(filter(None, map(base_digest, names)))
     if not record:
-        return StoreEntry(key, kind, "", links, written)
-    known_as = {key, *(digest for _, digest in record["files"].values())}
+        return StoreEntry(key, kind, "", links, written, points_to=bases)
+    known_as = {key}
+    for name, (_, digest) in record["files"].items():
+        # In a folder, a base's file is only a link. At a URL, it is there if no other has it.
+        uploaded = not volume.is_folder and f"artifacts/{key}/{name}" in files
+        if uploaded or not base_digest(name):
+            known_as.add(digest)
     with suppress(ValueError):  # Of a user's kind, or damaged.
         known_as.add(Record.model_validate(record).digest)
-    points_to = frozenset(_DIGEST.findall(json.dumps(record["type"])))
+    points_to = bases | frozenset(_DIGEST.findall(json.dumps(record["type"])))
     return StoreEntry(
         key, kind, record["parts"]["op"], links, written, frozenset(known_as), points_to
     )

@@ -11,11 +11,10 @@ from plait.ops.schema import Config
 from plait.pipelines.artifacts import ATTACHMENTS, ArtifactType, digest_json
 from plait.pipelines.store.checkpoint_names import is_kept
 from plait.pipelines.store.digests import known_digest
+from plait.pipelines.store.weight_names import INDEX_SUFFIX, belongs_to
 
 Inventory = dict[str, tuple[int, str]]
 """Each file's size and digest."""
-
-_OPTIMIZER_FILE = "optimizer.safetensors"
 
 
 class Record(Config):
@@ -71,13 +70,16 @@ def _counted(kind: str, files: Inventory) -> dict[str, str]:
 
 def is_dispensable(kind: str, name: str) -> bool:
     """People delete a model's optimizer state to save room. What resumes from it checks for it."""
-    return kind == "model" and name == _OPTIMIZER_FILE
+    return kind == "model" and belongs_to("optimizer", name)
 
 
 def contents(type: dict[str, Any], files: Inventory) -> dict[str, Any]:
     """What to compare between releases: the type, and the digests of all but descriptive files."""
     counted = _counted(type["kind"], files)
-    return {"type": type, "files": {n: d for n, d in counted.items() if not n.endswith(".json")}}
+    compared = (
+        name for name in counted if name.endswith(INDEX_SUFFIX) or not name.endswith(".json")
+    )
+    return {"type": type, "files": {name: counted[name] for name in compared}}
 
 
 def first_damaged(folder: Path, files: Inventory) -> str | None:

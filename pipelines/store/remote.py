@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -17,7 +17,8 @@ from typing import Any, Self
 from filelock import FileLock
 
 from plait.pipelines.artifacts import RECORD_FILE, Artifact, digest_json
-from plait.pipelines.files import PARTIAL
+from plait.pipelines.files import PARTIAL, link_or_copy, partial_beside
+from plait.pipelines.store.bases import holder_of, offer_as_bases
 from plait.pipelines.store.folder import Store
 from plait.pipelines.store.formats import Damaged, write_json
 from plait.pipelines.store.heartbeat import Holder
@@ -25,6 +26,7 @@ from plait.pipelines.store.home import writable_home
 from plait.pipelines.store.lease import Lease
 from plait.pipelines.store.record import Inventory, Record, first_damaged, own_files
 from plait.pipelines.store.volume import StoreError
+from plait.pipelines.store.weight_names import base_digest
 
 LISTING_FILE = "shelf.json"
 _ADDRESS = re.compile(r"(.+://.+)/(artifacts|checkpoints)/([0-9a-f]{32})(?:/(.*))?")
@@ -47,6 +49,12 @@ class RemoteStore(Store):
         """Files without a record are an upload that was cut short."""
         return RECORD_FILE in self.volume.sizes(f"artifacts/{key}")
 
+    def sizes(self, key: str, files: Inventory) -> dict[str, int]:
+        sizes = super().sizes(key, files)
+        digests = {name: digest for name in files.keys() - sizes if (digest := base_digest(name))}
+        holders = {digest: holder_of(self, digest) for digest in set(digests.values())}
+        return sizes | {n: held.size for n, d in digests.items() if (held := holders[d])}
+
     def verified(self, record: Record) -> Artifact[Any]:
         folder = self.mirror(record.key, self._needed(record))
         if not (folder / RECORD_FILE).exists():
@@ -56,6 +64,8 @@ class RemoteStore(Store):
     def mirror(self, key: str, files: Inventory) -> Path:
         """The local folder, once these files of the artifact are in it and known to be whole."""
         folder = self.folder(key)
+        for name in _inside(files):
+            self._link_base(folder / name, besides=key)
         with FileLock(self.root / "downloads" / key):
             folder.mkdir(parents=True, exist_ok=True)
             for name in _inside(files):
@@ -81,49 +91,96 @@ class RemoteStore(Store):
             )
             raise
 
-    def push_checkpoints(self, key: str) -> None:
-        """Once the store has failed, this fails at once, until the lease is renewed again."""
-        if self.held and self.held.unreachable.is_set():
-            raise StoreError(f"the store {self.location} does not answer")
-        try:
-            self._push_checkpoints(key)
-        except StoreError:
-            if self.held:
-                self.held.unreachable.set()
-            raise
+    def upload_checkpoints(self, key: str, is_own: Callable[[str], bool]) -> Stamps:
+        """Send those of these files that the store lacks. They count once they are listed."""
+        with self._unless_unreachable():
+            self._confirm()
+            folder, sent = self.checkpoints(key), self._sent_checkpoints(key)
+            there, own = self._listing(key), _stamps(folder, is_own)
+            for name, stamp in own.items():
+                if there.get(name) != stamp:
+                    self._put(folder / name, f"checkpoints/{key}/{name}", sent)
+            return own
+
+    def list_checkpoints(self, key: str, stamps: Stamps) -> None:
+        """Make these files the key's checkpoints, and remove any others."""
+        with self._unless_unreachable():
+            self._confirm()
+            target = f"checkpoints/{key}"
+            self.volume.write(f"{target}/{LISTING_FILE}", {"files": stamps})
+            for name in self.volume.sizes(target).keys() - stamps.keys() - {LISTING_FILE}:
+                self.volume.remove(f"{target}/{name}")
 
     def pull_checkpoints(self, key: str, into: Path | None = None) -> None:
         folder = into or self.checkpoints(key)
-        there, here = self._listing(key), _stamps(folder)
-        for name in _inside(there):
-            source, written = f"checkpoints/{key}/{name}", there[name][1]
-            if here.get(name) != there[name] and self.volume.download(source, folder / name):
-                os.utime(folder / name, ns=(written, written))
+        with FileLock(self.root / "downloads" / f"{key}-checkpoints"):
+            there, here = self._listing(key), _stamps(folder)
+            for name in _inside(there):
+                if here.get(name) == there[name] or self._link_base(folder / name):
+                    continue
+                if self.volume.download(f"checkpoints/{key}/{name}", folder / name):
+                    os.utime(folder / name, ns=(there[name][1], there[name][1]))
 
     def drop_checkpoints(self, key: str) -> None:
         super().drop_checkpoints(key)
         self.volume.remove(f"checkpoints/{key}")
 
-    def _send(self, folder: Path, record: Record) -> None:
-        target = f"artifacts/{record.key}"
+    def _send(self, folder: Path, record: Record, step_key: str) -> None:
+        target, sent = f"artifacts/{record.key}", self._sent_checkpoints(step_key)
         self._confirm()
         for name in self.volume.sizes(target).keys() - record.files.keys() - {RECORD_FILE}:
             self.volume.remove(f"{target}/{name}")
-        for name in record.files:
-            self.volume.upload(folder / name, f"{target}/{name}")
+        put = {name for name in record.files if self._put(folder / name, f"{target}/{name}", sent)}
         self._confirm()
         self.volume.write(f"{target}/{RECORD_FILE}", record.model_dump())
+        offer_as_bases(self, record, put)
 
-    def _push_checkpoints(self, key: str) -> None:
-        self._confirm()
-        target = f"checkpoints/{key}"
-        there, here = self._listing(key), _stamps(self.checkpoints(key))
-        for name, stamp in here.items():
-            if there.get(name) != stamp:
-                self.volume.upload(self.checkpoints(key) / name, f"{target}/{name}")
-        self.volume.write(f"{target}/{LISTING_FILE}", {"files": here})
-        for name in self.volume.sizes(target).keys() - here.keys() - {LISTING_FILE}:
-            self.volume.remove(f"{target}/{name}")
+    def _put(self, file: Path, name: str, sent: dict[int, str]) -> bool:
+        """No file is uploaded twice. False if it is a base's, and another artifact holds it."""
+        if (digest := base_digest(name)) and holder_of(self, digest):
+            return False
+        found = file.stat()
+        twin = sent.get(found.st_ino, name)
+        if twin == name or not self.volume.copy(twin, name, found.st_size):
+            self.volume.upload(file, name)
+        sent[found.st_ino] = name
+        return True
+
+    def _sent_checkpoints(self, key: str) -> dict[int, str]:
+        """The store's name for each local file of checkpoints that it has, by inode."""
+        folder, there = self.checkpoints(key), self._listing(key)
+        sent = {}
+        for name, stamp in _stamps(folder).items():
+            with suppress(FileNotFoundError):
+                if there.get(name) == stamp:
+                    sent[(folder / name).stat().st_ino] = f"checkpoints/{key}/{name}"
+        return sent
+
+    def _link_base(self, file: Path, besides: str = "") -> bool:
+        """Whether it is a base's file, and now here. A node downloads each base once."""
+        if not (digest := base_digest(file.name)):
+            return False
+        if not first_damaged(file.parent, {file.name: (0, digest)}):
+            return True
+        if not (holder := holder_of(self, digest)) or holder.key == besides:
+            return False
+        source = self.mirror(holder.key, {holder.name: (holder.size, digest)}) / holder.name
+        link_or_copy(source, link := partial_beside(file))
+        link.replace(file)
+        link.unlink(missing_ok=True)  # It stays if the two were one file already.
+        return True
+
+    @contextmanager
+    def _unless_unreachable(self) -> Iterator[None]:
+        """Once the store has failed, this fails at once, until the lease is renewed again."""
+        if self.held and self.held.unreachable.is_set():
+            raise StoreError(f"the store {self.location} does not answer")
+        try:
+            yield
+        except StoreError:
+            if self.held:
+                self.held.unreachable.set()
+            raise
 
     def _listing(self, key: str) -> Stamps:
         return self.volume.read_if_whole(f"checkpoints/{key}/{LISTING_FILE}").get("files", {})
@@ -150,14 +207,21 @@ def fetch(address: str) -> Path:
     files = fields["files"] if fields else {}
     if fields and not part:
         files = own_files(fields["type"]["kind"], files)
-    there = store.volume.sizes(f"artifacts/{key}")
+    there = store.sizes(key, files)
     wanted = {name: files[name] for name in there if name in files and name.startswith(part)}
     return (store.mirror(key, wanted) if wanted else store.folder(key)) / part
 
 
-def _stamps(folder: Path) -> Stamps:
-    files = {p.relative_to(folder).as_posix(): p.stat() for p in folder.rglob("*") if p.is_file()}
-    return {n: [s.st_size, s.st_mtime_ns] for n, s in files.items() if PARTIAL not in n}
+def _stamps(folder: Path, wanted: Callable[[str], bool] = lambda name: True) -> Stamps:
+    """A later checkpoint may be written meanwhile, and an earlier one removed."""
+    stamps = {}
+    for parent, _, files in os.walk(folder):
+        for name in (Path(parent, file).relative_to(folder).as_posix() for file in files):
+            with suppress(FileNotFoundError):
+                if PARTIAL not in name and wanted(name):
+                    found = (folder / name).stat()
+                    stamps[name] = [found.st_size, found.st_mtime_ns]
+    return stamps
 
 
 def _inside(names: Iterable[str]) -> Iterator[str]:

@@ -114,6 +114,13 @@ class Volume:
         with self._at(name, writing=True) as (fs, path):
             self._call(fs, "put_file", str(file), path, size=file.stat().st_size)
 
+    def copy(self, source: str, name: str, size: int) -> bool:
+        """Inside the store, with no transfer. False if there is no such file."""
+        with suppress(FileNotFoundError), self._at(source) as (fs, path):
+            self._call(fs, "cp_file", path, path.removesuffix(source) + name, size=size)
+            return True
+        return False
+
     def download(self, name: str, file: Path) -> bool:
         """False if there is no such file. `file` is never left half written."""
         with suppress(FileNotFoundError), self._at(name) as (fs, path):

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from plait.backends.interface import Backend
 from plait.pipelines.context import Context
-from plait.pipelines.training.budget import Budget
+from plait.pipelines.training.budget import Budget, Capacity
 from plait.pipelines.training.compiling import reason_not_to_compile
 from plait.pipelines.training.settings import Training
 
 
-def agreed_rows(budget: Budget, backend: Backend, context: Context) -> int:
+def agreed_rows(budget: Budget, capacity: Capacity, context: Context) -> int:
     """The micro-batch size: the least that any worker finds room for."""
-    room = backend.capacity()
-    if backend.traits.host_memory:  # Workers may share one host, so each takes only its part.
-        room //= budget.settings.workers
-    return min(map(int, context.team.gather(b"%d" % budget.rows(room))))
+    return min(map(int, context.team.gather(b"%d" % budget.rows(capacity))))
 
 
 def without_auto(

@@ -7,10 +7,11 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from plait.backends.choice import BackendChoice
 from plait.backends.selection import traits_of
+from plait.backends.traits import Traits
 from plait.errors import InputError
 from plait.ops.costs.memory import Footprint
 from plait.ops.costs.worker import Memory, Worker
@@ -22,7 +23,10 @@ from plait.pipelines.training.settings import Training
 GIB = 2**30
 AUTO_SHARE = 0.8
 """How much of a device `auto` fills. The rest is for the framework, and for fragmentation."""
+PROCESS_BYTES = GIB // 2
+"""What Python and a framework take of the host before there is a model."""
 _WORKER_COUNTS = tuple(2**n for n in range(1, 11))
+_ALL_THE_SAME = "to launch it all the same, set train.check_memory=false"
 
 
 def open_axes(graph: Graph) -> dict[str, tuple[str, int]]:
@@ -46,6 +50,22 @@ def in_words(nbytes: float) -> str:
     return f"{nbytes / 1024**unit:,.{min(unit, 1)}f} {name}"
 
 
+class Capacity(NamedTuple):
+    """The bytes that one worker can have, where they are known."""
+
+    device: int | None = None
+    host: int | None = None
+
+    @staticmethod
+    def of(traits: Traits, host: int, device: int | None) -> Capacity:
+        """`host` is the worker's part of its machine."""
+        free = max(host - PROCESS_BYTES, 1)
+        return Capacity(free if traits.host_memory else device, free)
+
+
+UNKNOWN = Capacity()
+
+
 @dataclass(frozen=True, eq=False)
 class Budget:
     """One worker's memory and work under some settings, as predicted from the graph."""
@@ -64,7 +84,8 @@ class Budget:
             traits.lower(self.update.measured),
             self.update,
             shards=settings.workers if settings.layout.sharded else 1,
-            replicated=settings.workers > 1 and not settings.layout.sharded,
+            replicas=1 if settings.layout.sharded else settings.workers,
+            keeps_best=bool(settings.eval_every),
             recompute=settings.activation_checkpointing,
             in_place=traits.updates_in_place(self.update),
             on_host=traits.host_memory,
@@ -84,13 +105,22 @@ class Budget:
     def memory(self, rows: int) -> Memory:
         return self.worker.memory(self.footprint(rows))
 
-    def room(self, device: int | None) -> int | None:
-        """One worker's bytes: as the settings state them, or else those of the `device` found."""
-        return int(self.settings.memory_gb * GIB) if self.settings.memory_gb else device
+    @property
+    def asks_compiler(self) -> bool:
+        return traits_of(self.backend).always_compiled
 
-    def rows(self, device: int | None) -> int:
+    def with_compile(self, compiled: bool) -> Budget:
+        if compiled == self.settings.compiled:
+            return self
+        return replace(self, settings=self.settings.model_copy(update={"compile": compiled}))
+
+    def room(self, capacity: Capacity) -> int | None:
+        """One worker's bytes: as the settings state them, or else those of the device found."""
+        return int(self.settings.memory_gb * GIB) if self.settings.memory_gb else capacity.device
+
+    def rows(self, capacity: Capacity) -> int:
         """The micro-batch size, with `auto` worked out."""
-        asked, room = self.settings.micro_batch_size, self.room(device)
+        asked, room = self.settings.micro_batch_size, self.room(capacity)
         if isinstance(asked, int):
             return min(asked, self.share)
         # Where the split changes the result, no machine may choose it: the key could not tell.
@@ -98,18 +128,41 @@ class Budget:
             return self.share
         return self._most_rows(room if self.settings.memory_gb else AUTO_SHARE * room) or 1
 
-    def refusal(self, rows: int, device: int | None) -> InputError | None:
-        room, memory = self.room(device), self.memory(rows)
-        if room is None or memory.peak <= room:
+    def refusal(self, rows: int, capacity: Capacity) -> InputError | None:
+        """A compiler may need less than eager code. It is held only to what it cannot save."""
+        memory, on_host = self.memory(rows), self.worker.on_host
+        needed, when = memory.peak, f"during {memory.peak_during}"
+        if self.settings.compiled or self.asks_compiler:
+            needed = memory.weights + memory.optimizer + memory.host * on_host
+            when = "for its weights and optimizer state alone"
+        if refusal := self.refusal_of(needed, when, rows, capacity):
+            return refusal
+        if (
+            capacity.host is None
+            or (of_host := needed if on_host else memory.host) <= capacity.host
+        ):
+            return None
+        return InputError(
+            f"a worker needs {in_words(of_host)} of the host's memory, "
+            f"but its part of this machine is {in_words(capacity.host)}",
+            hint=f"a checkpoint's copy is {in_words(memory.host)} of that: spread the workers over "
+            f"more machines, or train fewer weights\n  {_ALL_THE_SAME}",
+        )
+
+    def refusal_of(
+        self, needed: int, when: str, rows: int, capacity: Capacity
+    ) -> InputError | None:
+        room, memory = self.room(capacity), self.memory(rows)
+        if room is None or needed <= room:
             return None
         parts = ("weights", "gradients", "optimizer", "activations")
-        listed = ", ".join(f"{part} {in_words(getattr(memory, part))}" for part in parts)
+        listed = [f"{part} {in_words(getattr(memory, part))}" for part in parts]
+        listed += [f"a checkpoint's copy {in_words(memory.host)}"] * self.worker.on_host
         source = "train.memory_gb gives" if self.settings.memory_gb else "its device has"
-        hints = [f"at micro-batch size {rows}: {listed}", *self._ways_out(room)]
+        hints = [f"at micro-batch size {rows}: {', '.join(listed)}", *self._ways_out(room)]
         return InputError(
-            f"a worker needs {in_words(memory.peak)} during {memory.peak_during}, "
-            f"but {source} {in_words(room)}",
-            hint="\n  ".join([*hints, "to launch it all the same, set train.check_memory=false"]),
+            f"a worker needs {in_words(needed)} {when}, but {source} {in_words(room)}",
+            hint="\n  ".join([*hints, _ALL_THE_SAME]),
         )
 
     def _most_rows(self, room: float) -> int:
@@ -141,9 +194,7 @@ class Budget:
     def _allows(self, settings: Training) -> bool:
         try:
             settings.check_shares(self.backend)
-            settings.layout.refuse_untested(
-                traits_of(self.backend), self.update, compiled=settings.compiled
-            )
+            settings.layout.refuse_untested(traits_of(self.backend), self.update)
         except InputError:
             return False
         return True

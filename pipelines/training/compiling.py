@@ -17,12 +17,21 @@ from plait.ops.sizes import evaluate
 from plait.pipelines.training.budget import Budget, sizes_for
 
 
+def as_compiled(budget: Budget) -> Budget:
+    """With `train.compile` true, if `auto` may yet choose that."""
+    settings = budget.settings
+    if settings.compile != "auto" or (
+        settings.steps and reason_not_to_compile(budget, ragged=False)
+    ):
+        return budget
+    return budget.with_compile(True)
+
+
 def reason_not_to_compile(budget: Budget, *, ragged: bool) -> str | None:
     traits, settings, update = traits_of(budget.backend), budget.settings, budget.update
     if traits.compile_break_even is None:
         return f"it is not known to pay on {traits.name}"
     try:
-        settings.layout.refuse_untested(traits, update, compiled=True)
         for graph in (update.measured, update.graph):
             traits.refuse_unsupported(graph, compiled=True)
     except InputError as refusal:

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from plait.backends.background import patiently
+from plait.backends.process_group import ProcessGroup
 from plait.backends.selection import open_backend, open_learner, traits_of
 from plait.errors import InputError, located
-from plait.ops.graph import Arrays, Graph
+from plait.ops.graph import Graph
+from plait.ops.narrowing import held_as_stored
 from plait.ops.sizes import evaluate
 from plait.ops.update import Update, build_update
 from plait.pipelines.artifacts import Artifact, digest_file
@@ -23,8 +28,9 @@ from plait.pipelines.checkpoints.checkpoint import (
     find_checkpoint,
     latest,
 )
-from plait.pipelines.checkpoints.resuming import announce, check_resumable, read_optimizer_state
-from plait.pipelines.checkpoints.saving import BestModel, CheckpointWriter
+from plait.pipelines.checkpoints.contents import as_base
+from plait.pipelines.checkpoints.resuming import announce, check_resumable, optimizer_state
+from plait.pipelines.checkpoints.saving import CheckpointWriter
 from plait.pipelines.checkpoints.series import Series
 from plait.pipelines.context import Context, Setting
 from plait.pipelines.data.batches import Examples
@@ -33,13 +39,14 @@ from plait.pipelines.data.task import token_columns
 from plait.pipelines.data.types import TRAIN, VALIDATION, Dataset
 from plait.pipelines.evaluation.scoring import scoring_graph
 from plait.pipelines.models.feed import Feed, check_context, check_feed
-from plait.pipelines.models.folder import WEIGHTS_FILE, describe_model, read_arrays
+from plait.pipelines.models.folder import describe_model, weights_of
 from plait.pipelines.models.media import with_media_of
-from plait.pipelines.models.model import Model
+from plait.pipelines.models.model import Model, keeps_half
 from plait.pipelines.models.soundness import check_classes, check_precision
 from plait.pipelines.models.trained_on import TRAINED_ON, TrainedOn, held_out
+from plait.pipelines.models.weights import open_weights
 from plait.pipelines.step import Step, step
-from plait.pipelines.store.run_model import BEST
+from plait.pipelines.training.admission import Admission, capacity_of
 from plait.pipelines.training.auto import agreed_rows, without_auto
 from plait.pipelines.training.budget import GIB, Budget, open_axes, sizes_for
 from plait.pipelines.training.length import Length
@@ -70,7 +77,7 @@ class Fit(Step, Training):
         check_context(model, self.context, "train.context")
         for part in (update.measured, update.graph):
             traits_of(setting.backend).refuse_unsupported(part, compiled=self.compiled)
-        self.layout.refuse_untested(traits_of(setting.backend), update, compiled=self.compiled)
+        self.layout.refuse_untested(traits_of(setting.backend), update)
         self.check_shares(setting.backend)
         self.check_weights(data)
         self._check_validation(model, data)
@@ -85,7 +92,13 @@ class Fit(Step, Training):
                 check_resumable(
                     start, model, self._end(setting, self.steps or start.position.update)
                 )
-        trained = {"updates": self.steps or 1, "continues": False, "framing": data.framing}
+        trained: dict[str, Any] = {
+            "updates": self.steps or 1,
+            "continues": False,
+            "framing": data.framing,
+        }
+        if not model.frozen:
+            trained["stored_as"] = None
         return model.model_copy(update=trained)
 
     def _check_validation(self, model: Model, data: Dataset) -> None:
@@ -151,61 +164,72 @@ class Fit(Step, Training):
         fit = self.lasting(length.updates)
         trained = fit.check(context, model.type, data.type)
         graph, update = self.graphs(model.type)
+        end = self._end(context, length.updates)
+        start = self._start(context, model, end)
+        weights = open_weights(start.path, graph.variables) if start else weights_of(model)
+        frozen = {name: weights[name] for name in graph.parameters if name not in graph.trainable}
+        if keeps_half(self.precision):
+            update = replace(update, measured=held_as_stored(update.measured, frozen))
         check_classes(model.type, data)
         check_precision(model.type, graph, data, *data.type.splits)
         backend = open_backend(context.backend)
         budget = Budget(fit, update, context.backend, _longest_rows(model.type, update, examples))
         _announce_length(length, budget, examples, context)
-        rows = agreed_rows(budget, backend, context)
-        if self.check_memory and (refusal := budget.refusal(rows, backend.capacity())):
-            raise refusal
+        capacity = capacity_of(backend, context.team)
+        rows = agreed_rows(budget, capacity, context)
         ragged = bool(examples.padding) and not (data.type.document or self.pack)
-        end = self._end(context, length.updates)
         settings = without_auto(budget, rows, backend, context, ragged=ragged)
         settings.check_shares(context.backend)
+        admission = Admission(budget.with_compile(settings.compiled), rows, capacity)
+        admission.before_loading()
 
         peak = backend.watch_peak()  # From before the weights are read.
-        start, arrays = self._first_arrays(context, model, graph, update, end)
+        fresh = update.graph.initial_weights(context.seed)
         context.record(device=backend.device, precision=self.precision)
         learner = open_learner(
             backend,
             update,
-            arrays,
+            weights | (optimizer_state(start, update) if start else fresh),
             compiled=settings.compiled,
             recompute=self.activation_checkpointing,
             group=context.team,
             strategy=self.strategy,
         )
-        del arrays
         # With more CPUs free than it first had, it must still reach the same bits.
         threads = backend.limit_threads(start.position.threads if start else None)
         feed = Feed(trained, data.type, examples, learner.bucket)
         batches = MicroBatcher(settings, context, learner.group, examples, feed)
+        first = start.position.update + 1 if start else 1
+        admission.before_training(learner, lambda: batches(first).micro_batches)
         meter = Meter(budget, examples.unit, feed.token_inputs, learner.group, peak)
         series = Series(context)
 
-        with TemporaryDirectory(dir=context.output.parent, prefix=f"{context.output.name}-") as tmp:
-            described = Artifact(Path(tmp), trained)
-            describe_model(described.path, trained, model.path)
-            self._trained_on(context, model, data, start).save(described.path)
-            name, data = held_out(described.path, data, VALIDATION, described.path, context.note)
-            best = BestModel(context, described, learner.graph.variables, described.path / BEST)
+        with ExitStack() as stack:
+            scratch = TemporaryDirectory(None, f"{context.output.name}-", context.output.parent)
+            folder = Path(stack.enter_context(scratch))
+            described = Artifact(folder, trained)
+            describe_model(folder, trained, model.path)
+            trained_on = TrainedOn.open(start.path if start else model.path)
+            (trained_on | self._trained_on(context, data)).save(folder)
+            name, data = held_out(folder, data, VALIDATION, folder, context.note)
             validator = None
             if self.eval_every:
                 validator = Validator(
                     settings, context, learner, described, data, name, batches.rows
                 )
-            if start:
-                _take_over(start, validator, best, series)
+            frozen = patiently(context.team, partial(as_base, frozen, folder))
             keep, milestones = self.checkpoint.keep, self.checkpoint.milestones
             saved = start.path if start else None
             writer = CheckpointWriter(
-                context, described, best, end, keep, milestones, threads, saved
+                context, learner, described, frozen, end, keep, milestones, threads, saved
             )
-            first = start.position.update + 1 if start else 1
-            with closing(batches.prefetched(first)) as drawn:
-                loop = Loop(settings, context, learner, drawn, meter, validator, writer, series)
-                loop.run(first, validation_due=bool(start and start.position.validation_due))
+            stack.enter_context(writer)
+            if start:
+                _take_over(start, validator, writer, series)
+            drawn = stack.enter_context(closing(batches.prefetched(first)))
+            loop = Loop(settings, context, learner, drawn, meter, validator, writer, series)
+            loop.after_first_update = lambda: admission.after_first_update(peak())
+            loop.run(first, validation_due=bool(start and start.position.validation_due))
 
         context.report(series.latest("train/loss", meter.rate_name, FLOP_RATE, PADDING))
         context.report(series.latest(f"train/{examples.unit}", "train/epochs"))
@@ -224,45 +248,27 @@ class Fit(Step, Training):
         scoring_graph(graph)
         return graph, build_update(graph, self.optimizer, self.clip, self.precision)
 
-    def _trained_on(
-        self,
-        context: Context,
-        model: Artifact[Model],
-        data: Artifact[Dataset],
-        start: Checkpoint | None,
-    ) -> TrainedOn:
-        """All that the weights will have met, as told by rank 0, who sees the checkpoint."""
-        known = TrainedOn()
-        if context.team.is_rank_zero:
-            known = TrainedOn.open(start.path if start else model.path) | TrainedOn.of(data)
+    def _trained_on(self, context: Context, data: Artifact[Dataset]) -> TrainedOn:
+        """Only rank 0 reads through the data."""
+        known = TrainedOn.of(data) if context.team.is_rank_zero else TrainedOn()
         return TrainedOn(**context.team.broadcast_arrays(vars(known)))
 
-    def _first_arrays(
-        self, context: Context, model: Artifact[Model], graph: Graph, update: Update, end: Position
-    ) -> tuple[Checkpoint | None, Arrays]:
-        """Rank 0 chooses and reads a checkpoint, so the others need not see its files."""
-        team, arrays = context.team, {}
-        start = self._start(context, model) if team.is_rank_zero else None
+    def _start(self, context: Context, model: Artifact[Model], end: Position) -> Checkpoint | None:
+        start = patiently(context.team, partial(self._find_start, context, model))
         if start:
             check_resumable(start, model.type, end)
             announce(start, end, context.note)
-            arrays = read_arrays(start.path / WEIGHTS_FILE, graph.variables)
-            arrays |= read_optimizer_state(start, update)
-        where = (str(start.path), start.position.model_dump()) if start else None
-        told = json.loads(team.broadcast(json.dumps(where).encode()))
-        if not told:
-            weights = read_arrays(model.path / WEIGHTS_FILE, graph.variables)
-            return None, weights | update.graph.initial_arrays(context.seed)
-        start = start or Checkpoint(Path(told[0]), Position.model_validate(told[1]), {})
-        return start, team.broadcast_arrays(arrays)
+        return start
 
-    def _start(self, context: Context, model: Artifact[Model]) -> Checkpoint | None:
+    def _find_start(
+        self, context: Context, model: Artifact[Model], group: ProcessGroup
+    ) -> Checkpoint | None:
         """An earlier attempt's checkpoint comes first: it already descends from any other."""
         if context.checkpoints and self.checkpoint.resume != "never":
-            own = latest(context.checkpoints, context.note)
+            own = latest(context.checkpoints, context.note, group)
             if own:
                 return own
-        earlier = latest(context.inherited, context.note) if context.inherited else None
+        earlier = latest(context.inherited, context.note, group) if context.inherited else None
         if earlier:
             context.note("this training was begun under another version of Plait or a library")
             return earlier
@@ -298,8 +304,8 @@ def _announce_length(length: Length, budget: Budget, examples: Examples, context
 
 
 def _take_over(
-    start: Checkpoint, validator: Validator | None, best: BestModel, series: Series
+    start: Checkpoint, validator: Validator | None, writer: CheckpointWriter, series: Series
 ) -> None:
     """An earlier validation curve is kept only if this run validates as that one did."""
-    validates_alike = validator.adopt_best(start, best) if validator else False
+    validates_alike = validator.adopt_best(start, writer) if validator else False
     series.replay(start, without=() if validates_alike else (VALIDATION, TRAINED_ON))

@@ -6,16 +6,13 @@ With several workers, all run this same loop on their share of each batch, and r
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NoReturn
-
-import numpy as np
 
 from plait.backends.interface import derive_seed
 from plait.backends.learner import Learner, Outcome
 from plait.errors import StepError, Stopped
-from plait.ops.graph import Arrays
 from plait.pipelines.checkpoints.saving import CheckpointWriter
 from plait.pipelines.checkpoints.series import Series
 from plait.pipelines.context import Context
@@ -38,6 +35,7 @@ class Loop:
     validator: Validator | None
     writer: CheckpointWriter
     series: Series
+    after_first_update: Callable[[], None] = lambda: None
     _unread: list[tuple[int, Outcome]] = field(default_factory=list)
     """Updates that the device may still be working on."""
     _so_far: dict[str, float] = field(default_factory=dict)
@@ -63,10 +61,11 @@ class Loop:
             if update in (first, last) or may_stop or _due(update, settings.log_every):
                 self._log(update, lr)
             if update == first:  # It bore the cost of compiling and of first allocations.
+                self.after_first_update()
                 self.meter.restart()
             if evaluates:
                 self._validate(update)
-        self.writer.finish(self._snapshot(update), update)
+        self.writer.finish(update)
 
     def _update(self, update: int, lr: float) -> None:
         drawn = next(self.batches)
@@ -88,7 +87,7 @@ class Loop:
         self._read_outcomes()
         with self.meter.paused():
             try:
-                results, loss, score = self.validator(self.learner.weights())
+                results, loss, score = self.validator(self.learner.state())
             except Stopped:
                 self._stop(update, validation_due=True)
             if not math.isfinite(loss):
@@ -96,7 +95,7 @@ class Loop:
             self.series.add(update, results)
             best = self.writer.best
             if best.score is None or self.validator.is_better(score, best.score):
-                best.replace(self._snapshot(update), update, score)
+                self.writer.keep_as_best(self.learner.state(), update, score)
             else:
                 best.stale += 1
 
@@ -116,17 +115,20 @@ class Loop:
             self._stop(update)
         if alarm or update in wanted.milestones or _due(update, wanted.every):
             self._checkpoint(update)
+        else:
+            self.writer.poll()
 
     def _checkpoint(self, update: int, *, validation_due: bool = False) -> None:
         if not self.context.checkpoints:
             return
         self._read_outcomes()
         with self.meter.paused():
-            self.writer.save(self._snapshot(update), update, self.series, validation_due)
+            self.writer.save(update, self.series, validation_due)
         self._alarms.saved()
 
     def _stop(self, update: int, *, validation_due: bool = False) -> NoReturn:
         self._checkpoint(update, validation_due=validation_due)
+        self.writer.wait()
         unless_never = " with checkpoint.resume=auto" * (self.settings.checkpoint.resume == "never")
         raise Stopped(f"saved update {update:,}; to go on, give the same command{unless_never}")
 
@@ -146,16 +148,9 @@ class Loop:
         self._unread.clear()
         return figures
 
-    def _snapshot(self, update: int) -> Arrays:
-        arrays = self.learner.snapshot()
-        for name in self.learner.graph.trainable:
-            if not np.isfinite(arrays[name]).all():
-                raise self._diverged(f"{name} is not finite after update {update}")
-        return arrays
-
     def _diverged(self, message: str) -> StepError:
-        kept = f"; the last good checkpoint is {self.writer.latest}" if self.writer.latest else ""
-        return StepError(message, hint=f"lower optimizer.lr, or set train.clip{kept}")
+        self.writer.wait()
+        return self.writer.diverged(message)
 
 
 def _due(update: int, every: int | None) -> bool:

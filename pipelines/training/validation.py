@@ -11,9 +11,10 @@ from plait.backends.interpreter import Array
 from plait.backends.learner import Learner
 from plait.errors import InputError, suggest
 from plait.ops.graph import Graph
+from plait.ops.narrowing import held_as
 from plait.pipelines.artifacts import Artifact
 from plait.pipelines.checkpoints.checkpoint import Checkpoint
-from plait.pipelines.checkpoints.saving import BestModel
+from plait.pipelines.checkpoints.saving import CheckpointWriter
 from plait.pipelines.context import Context
 from plait.pipelines.data.batches import open_split
 from plait.pipelines.data.types import VALIDATION, Dataset
@@ -23,8 +24,9 @@ from plait.pipelines.evaluation.scoring import Evaluator, own_metrics
 from plait.pipelines.metrics.catalogue import BYTES
 from plait.pipelines.metrics.metric import Metric
 from plait.pipelines.models.feed import Feed
-from plait.pipelines.models.folder import WEIGHTS_FILE, open_model, read_arrays
+from plait.pipelines.models.folder import open_model
 from plait.pipelines.models.model import Model
+from plait.pipelines.models.weights import open_weights
 from plait.pipelines.store.run_model import BEST
 from plait.pipelines.training.settings import Training
 
@@ -82,6 +84,7 @@ class Validator:
         model, self._name = described.type, name
         examples = open_split(data, VALIDATION, context=settings.context or model.context)
         graph, backend = model.graph(precision=settings.precision), learner.backend
+        graph = held_as(graph, {name: v.dtype for name, v in learner.graph.parameters.items()})
         feed = Feed(model, data.type, examples, backend.bucket)
         self._criterion = Criterion.of(settings, graph, model, data.type)
         metrics, labels = self._criterion.beside_own(graph), model.labels or ()
@@ -116,7 +119,7 @@ class Validator:
     def is_better(self, score: float, best: float) -> bool:
         return score < best if self._criterion.metric.goal == "min" else score > best
 
-    def adopt_best(self, start: Checkpoint, best: BestModel) -> bool:
+    def adopt_best(self, start: Checkpoint, writer: CheckpointWriter) -> bool:
         """Make a checkpoint's best model this run's, and say whether it scores as it did.
 
         It is scored again, since it may have been validated on other data or with other settings.
@@ -124,17 +127,17 @@ class Validator:
         before = start.position.best_score
         if before is None:
             return False
-        team, arrays, update = self._context.team, {}, 0
-        if team.is_rank_zero:
-            arrays = read_arrays(start.path / BEST / WEIGHTS_FILE, self._learner.graph.variables)
-            update = open_model(start.path / BEST).type.updates
-        variables = self._learner.backend.feed(self._evaluator.graph, team.broadcast_arrays(arrays))
+        learner, update = self._learner, open_model(start.path / BEST).type.updates
+        stored = open_weights(start.path / BEST, learner.graph.variables)
+        moved = {n: v for n, v in learner.graph.variables.items() if n not in writer.frozen}
+        variables = learner.state() | learner.backend.hold(moved, stored)
         now = self(variables).score
         if math.isclose(now, before, rel_tol=1e-5, abs_tol=1e-6):
-            best.replace(arrays, update, before)  # Rounding must not set a resumed run apart.
-            best.stale = min(start.position.stale, self._patience - 1)
+            # Rounding must not set a resumed run apart.
+            writer.keep_as_best(variables, update, before)
+            writer.best.stale = min(start.position.stale, self._patience - 1)
             return True
-        best.replace(arrays, update, now)
+        writer.keep_as_best(variables, update, now)
         self._context.note(
             f"the checkpoint's best model scores {now:.4f} on this run's "
             f"validation, and scored {before:.4f} on its own"

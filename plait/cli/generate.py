@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
     if source.codec is None:
         raise InputError(f"{args.model} has no tokenizer")
     writer = Writer(
-        model, source.arrays(model), source.codec, open_backend(choice), settings, _note
+        model, source.weights(model), source.codec, open_backend(choice), settings, _note
     )
     pieces = writer.stream(args.prompt, args.seed)
     print("" if args.chat else args.prompt, end="", flush=True)

@@ -27,8 +27,13 @@ if TYPE_CHECKING:
 CODE, USAGE_FILE = "code", "usage.json"
 
 
-def log_model(client: BufferedClient, run_id: str, product: Product) -> None:
-    """The queued write only names the weights, which stay in the store until it is sent."""
+def log_model(
+    client: BufferedClient, run_id: str, product: Product, *, upload: bool = True
+) -> None:
+    """The queued write only names the weights, which stay in the store until it is sent.
+
+    Without `upload`, the model is logged only if the run's artifacts are in a folder.
+    """
     from plait.services.tracking.writes import encoded
 
     with TemporaryDirectory() as scratch:
@@ -42,9 +47,15 @@ def log_model(client: BufferedClient, run_id: str, product: Product) -> None:
         "artifact": product.trial.records[product.step].key,
         "stored": list(product.files.values()),
         "written": written,
+        "upload": upload,
         "summary": json.dumps([model.get_tags_dict()]),
     }
     client.enqueue(run=run_id, model=fields)
+
+
+def is_logged(product: Product) -> bool:
+    settings = product.trial.plan.manifest.tracking
+    return bool(settings.log_model and (product.training or settings.register_as) and product.data)
 
 
 def register(client: BufferedClient, run_id: str, product: Product, name: str) -> None:

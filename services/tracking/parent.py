@@ -11,7 +11,7 @@ from plait.pipelines.reports.product import Product
 from plait.pipelines.reports.summary import describe_sweep, sweep_name
 from plait.pipelines.scheduling.sweep import Sweep
 from plait.services.tracking import provenance
-from plait.services.tracking.models import register
+from plait.services.tracking.models import is_logged, log_model, register
 from plait.services.tracking.tracker import DESCRIPTION_TAG
 from plait.services.tracking.writer import Writer
 
@@ -29,8 +29,8 @@ class ParentRun:
 
     def close(self) -> None:
         self._writer.submit(self._summarise)
-        if self._sweep.plan.manifest.tracking.register_as and self._sweep.status != "killed":
-            self._writer.submit(self._register)
+        if self._sweep.status != "killed":
+            self._writer.submit(self._log_best)
         status = self._sweep.status.upper()
         self._writer.submit(lambda client: client.set_terminated(self.id.result(), status))
 
@@ -50,11 +50,13 @@ class ParentRun:
             best = (f"best/{sweep.metric}", ranking[0].mean, int(time.time() * 1000), 0)
             client.log_batch(run, [best], tags={"plait.best": ranking[0].settings})
 
-    def _register(self, client: BufferedClient) -> None:
+    def _log_best(self, client: BufferedClient) -> None:
         """The best setting's first seed. The luckiest one's score would flatter it."""
         name, ranking = self._sweep.plan.manifest.tracking.register_as, self._sweep.ranking()
-        if name and ranking and ranking[0].finished:
+        if ranking and ranking[0].finished:
             trials = self._sweep.groups()[ranking[0].settings]
             trial = next(trial for trial in trials if trial.result.status == "finished")
-            if (product := Product.of(trial)) and trial.result.run_id:
-                register(client, trial.result.run_id, product, name)
+            if (product := Product.of(trial)) and is_logged(product) and trial.result.run_id:
+                log_model(client, trial.result.run_id, product)
+                if name:
+                    register(client, trial.result.run_id, product, name)

@@ -18,9 +18,10 @@ from plait.ops.schema import validate
 from plait.pipelines.data.task import Task
 from plait.pipelines.data.types import TOKENIZER_FILES
 from plait.pipelines.inference.prediction import Predictor, Usage
-from plait.pipelines.models.folder import MODEL_FILE, WEIGHTS_FILE
+from plait.pipelines.models.folder import MODEL_FILE
 from plait.pipelines.models.media import check_rate
 from plait.pipelines.models.saved import verify
+from plait.pipelines.models.weights import weight_files
 from plait.pipelines.planning.code.bundled import BundledCode
 from plait.pipelines.store.formats import read_json
 from plait.services.tracking.models import CODE, USAGE_FILE
@@ -67,7 +68,8 @@ def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> Logge
     if fields["weights"]:  # The first release logged a cached run's model without them.
         folder = Path(download_artifacts(fields["weights"]))
     choice = {"name": (model_config or {}).get("backend", "cpu")}
-    verify(folder, [MODEL_FILE, WEIGHTS_FILE, *TOKENIZER_FILES])
+    weights = weight_files(file.name for file in folder.iterdir())
+    verify(folder, [MODEL_FILE, *weights, *TOKENIZER_FILES])
     backend = open_backend(validate(BackendChoice, choice, "model_config"))
     with code.active():
         return LoggedModel(Predictor(folder, backend, usage), code)

@@ -22,7 +22,7 @@ from plait.pipelines.scheduling.trial import Observer, Trial
 from plait.pipelines.store.remote import fetch
 from plait.services.tracking import provenance
 from plait.services.tracking.model_code import check_model_code
-from plait.services.tracking.models import log_model, register
+from plait.services.tracking.models import is_logged, log_model, register
 from plait.services.tracking.provenance import MANIFEST_FILE, PROVENANCE_FILE, Provenance
 from plait.services.tracking.writer import Writer
 
@@ -117,12 +117,12 @@ class Tracker(Observer):
         trial, settings = product.trial, product.trial.plan.manifest.tracking
 
         def upload(client: BufferedClient, run: str) -> None:
-            log_model(client, run, product)
-            # Of a sweep's trials, the parent registers the best.
+            # Of a sweep's trials, the parent uploads and registers the best.
+            log_model(client, run, product, upload=not self._parent)
             if settings.register_as and trial.result.status == "finished" and not self._parent:
                 register(client, run, product, settings.register_as)
 
-        if settings.log_model and (product.training or settings.register_as) and product.data:
+        if is_logged(product):
             self._write(upload)
 
     def _describe(self, trial: Trial) -> None:

@@ -74,11 +74,15 @@ def _log_model(
     stored: list[str],
     written: Mapping[str, str],
     summary: str,
+    upload: bool = True,
 ) -> None:
     """`stored` names files of an artifact in the store, and `written` holds the model's others."""
     if not set(stored) <= set((store.describe(artifact) or {}).get("files", ())):
         raise PlaitError(f"the model of run {run} is no longer in the store, so it is not logged")
-    root = client.get_run(run).info.artifact_uri
+    logged = client.get_run(run)
+    root = logged.info.artifact_uri
+    if _MODEL_TAG in logged.data.tags or not (upload or _is_folder(root)):
+        return
     for name in stored:
         file = fetch(f"{store.address(artifact)}/{name}")
         if not _link(file, root):
@@ -88,11 +92,14 @@ def _log_model(
     client.set_tag(run, _MODEL_TAG, summary)
 
 
+def _is_folder(artifact_uri: str) -> bool:
+    return urlparse(artifact_uri).scheme in ("", "file")
+
+
 def _link(file: Path, artifact_uri: str) -> bool:
     """False unless the run's artifacts are on the file's own file system."""
-    address = urlparse(artifact_uri)
-    if address.scheme in ("", "file"):
-        target = Path(url2pathname(address.path), MODEL_FOLDER, file.name)
+    if _is_folder(artifact_uri):
+        target = Path(url2pathname(urlparse(artifact_uri).path), MODEL_FOLDER, file.name)
         with suppress(OSError):
             target.parent.mkdir(parents=True, exist_ok=True)
             target.unlink(missing_ok=True)

@@ -55,14 +55,14 @@ def test_built_in_optimizers_are_elementwise_just_if_they_say_so(rule):
 
 def test_only_an_optimizer_that_says_it_is_elementwise_gets_shards():
     declare_the_manuals()
-    SHARDED.refuse_untested(CPU.traits, update_of("sign_sgd"), compiled=False)
+    SHARDED.refuse_untested(CPU.traits, update_of("sign_sgd"))
 
     @op("train.optimizer.silent", kind="optimizer")
     def silent(w, g, *, lr: Rate = 0.1):
         return w - lr * g
 
     with pytest.raises(InputError, match=r"cannot give .*silent whole weights"):
-        SHARDED.refuse_untested(CPU.traits, update_of("silent"), compiled=False)
+        SHARDED.refuse_untested(CPU.traits, update_of("silent"))
 
 
 def through_state(g):
@@ -81,7 +81,7 @@ def test_an_optimizer_that_is_wrongly_called_elementwise_is_refused(step):
         return w - lr * step(g)
 
     with pytest.raises(InputError, match=r"mistaken\): is declared elementwise, but"):
-        SHARDED.refuse_untested(CPU.traits, update_of("mistaken"), compiled=False)
+        SHARDED.refuse_untested(CPU.traits, update_of("mistaken"))
 
 
 @on_every_backend

@@ -82,13 +82,13 @@ def test_it_saves_although_nobody_reads_its_output_any_more(project, start_plait
 
 SLOW_DISK = """
 import pathlib, time
-from plait.pipelines.checkpoints import checkpoint
+from plait.pipelines.checkpoints import parts
 
 def stall(*arguments):
     pathlib.Path("saving").touch()
     time.sleep(600)
 
-checkpoint.write_arrays = stall
+parts.write_blocks = stall
 """
 
 

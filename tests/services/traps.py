@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from plait.pipelines.checkpoints import checkpoint as checkpoints
+from plait.pipelines.checkpoints import contents
 from plait.pipelines.training.loop import Loop
 
 
@@ -36,23 +36,23 @@ def arm(folder):
         ray and ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE
     ):
         return
-    update, write, now = Loop._update, checkpoints.write_arrays, []
+    update, write = Loop._update, contents.Contents.write
 
-    def pass_by(moment):
+    def pass_by(*moment):
         for index, trap in enumerate(json.loads(Path(folder, "traps.json").read_text())):
-            if trap == [*now, moment] and not (path := Path(folder, f"{index}.json")).exists():
+            if trap == [*moment] and not (path := Path(folder, f"{index}.json")).exists():
                 who = {"pid": os.getpid(), "node": ray.get_runtime_context().get_node_id()}
                 path.with_suffix(".new").write_text(json.dumps(who))
                 path.with_suffix(".new").rename(path)
                 time.sleep(600)
 
     def trapped_update(self, number, lr):
-        now[:] = self.context.team.rank, number
-        pass_by("update")
+        pass_by(self.context.team.rank, number, "update")
         update(self, number, lr)
 
-    def trapped_write(path, arrays):
-        pass_by("checkpoint")  # The weights are written by now, and the optimizer's state is not.
-        write(path, arrays)
+    def trapped_write(self, folder, group, **options):
+        written = write(self, folder, group, **options)  # All but the marker.
+        pass_by(group.rank, self.position.update, "checkpoint")
+        return written
 
-    Loop._update, checkpoints.write_arrays = trapped_update, trapped_write
+    Loop._update, contents.Contents.write = trapped_update, trapped_write

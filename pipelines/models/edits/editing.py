@@ -6,12 +6,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from plait.errors import InputError, suggest
-from plait.ops.graph import Arrays, Graph
+from plait.ops.graph import Graph
+from plait.ops.lazy import Weights
 from plait.ops.patterns import matches
 from plait.pipelines.artifacts import Artifact
 from plait.pipelines.context import Context, Setting
 from plait.pipelines.models.edits.rewrites import Edit
-from plait.pipelines.models.folder import read_weights, write_model
+from plait.pipelines.models.folder import weights_of, write_model
 from plait.pipelines.models.model import Model
 from plait.pipelines.models.tensors import listed
 from plait.pipelines.step import Step
@@ -32,7 +33,7 @@ class EditStep(Step):
     def edit(self, model: Model) -> Edited:
         raise NotImplementedError
 
-    def weights(self, before: Model, after: Model, arrays: Arrays) -> Arrays:
+    def weights(self, before: Model, after: Model, arrays: Weights) -> Weights:
         """The old weights, changed. Those that are new are drawn, and those not needed dropped."""
         return arrays
 
@@ -41,7 +42,7 @@ class EditStep(Step):
 
     def run(self, context: Context, model: Artifact[Model]) -> Model:
         edited = self.edit(model.type)
-        arrays = self.weights(model.type, edited.model, read_weights(model))
+        arrays = self.weights(model.type, edited.model, weights_of(model))
         return store(context, model, edited, arrays)
 
 
@@ -53,7 +54,7 @@ def checked(model: Model) -> Model:
     return model.model_copy(update={"frozen": frozen, "updates": 0, "continues": False})
 
 
-def store(context: Context, before: Artifact[Model], edited: Edited, arrays: Arrays) -> Model:
+def store(context: Context, before: Artifact[Model], edited: Edited, arrays: Weights) -> Model:
     model = checked(edited.model)
     # A parameter that is no longer tied starts as the one that it stood for.
     untied = {name: arrays[to] for name, to in before.type.ties().items() if to in arrays}

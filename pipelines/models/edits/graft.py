@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from plait.errors import InputError
+from plait.ops.lazy import Derived, Weight, wide_dtype, widened
 from plait.ops.patterns import covered, covers
 from plait.ops.sizes import Shape, shapes_differ, show
 from plait.ops.spec import Name
@@ -18,11 +19,12 @@ from plait.pipelines.artifacts import Artifact, ArtifactType, digest_file
 from plait.pipelines.context import Context, Setting
 from plait.pipelines.models.edits.editing import Edited, checked, nodes_at, store, with_edit
 from plait.pipelines.models.edits.rewrites import Blend, Donor, blended
-from plait.pipelines.models.folder import read_weights, write_arrays
+from plait.pipelines.models.folder import weights_of
 from plait.pipelines.models.model import Model
 from plait.pipelines.models.templates import up_to
 from plait.pipelines.models.tensors import listed, renamed
 from plait.pipelines.models.trained_on import inherit
+from plait.pipelines.models.weights import write_arrays
 from plait.pipelines.step import Step, step
 
 READ_FILE = "read.safetensors"
@@ -56,25 +58,31 @@ class Graft(Step):
     def run(
         self, context: Context, model: Artifact[Model], donor: Artifact[Model] | None = None
     ) -> Model:
-        edited, arrays = self._edit(model.type, donor.type if donor else None), read_weights(model)
-        given = read_weights(donor) if donor else {"tensor": self._tensor()}
+        edited, arrays = self._edit(model.type, donor.type if donor else None), weights_of(model)
+        given = weights_of(donor) if donor else {"tensor": self._tensor()}
         if donor:
             given |= {name: given[to] for name, to in donor.type.ties().items()}
         if self.mode == "read":
             if self.target == "weights":
-                write_arrays(context.output / READ_FILE, {n: arrays[n] for n in edited.touched})
+                read = {name: widened(arrays[name]) for name in edited.touched}
+                write_arrays(context.output / READ_FILE, read)
         elif self.target == "activations":
             scopes = [f"{path}.{self.name}" for path in edited.touched]
             arrays |= {f"{s}.{name}": array for s in scopes for name, array in given.items()}
         else:
             for name in edited.touched:
                 other = given[self._counterpart(name) if donor else "tensor"]
-                mixed = blended(arrays[name], other, self.mode, self.strength)
-                arrays[name] = np.asarray(mixed, arrays[name].dtype)
+                arrays[name] = self._mixed(arrays[name], other)
         grafted = store(context, model, edited, arrays)
         if donor:
             inherit(context.output, donor.path)
         return grafted
+
+    def _mixed(self, own: Weight, other: Weight) -> Weight:
+        def compute() -> NDArray[Any]:
+            return np.asarray(blended(widened(own), widened(other), self.mode, self.strength))
+
+        return Derived(own.shape, wide_dtype(own), compute)
 
     def _edit(self, model: Model, donor: Model | None) -> Edited:
         if (donor is not None) + (self.tensor is not None) != (self.mode != "read"):

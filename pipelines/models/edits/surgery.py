@@ -7,7 +7,8 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from plait.errors import InputError
-from plait.ops.graph import Arrays, Site, flatten
+from plait.ops.graph import Site, flatten
+from plait.ops.lazy import Weights
 from plait.ops.patterns import covers
 from plait.ops.sizes import show
 from plait.ops.spec import Name
@@ -63,7 +64,7 @@ class Surgery(EditStep):
         model = without_ties(model, broken).model_copy(update={"frozen": frozen})
         return Edited(with_edit(model, edit), paths)
 
-    def weights(self, before: Model, after: Model, arrays: Arrays) -> Arrays:
+    def weights(self, before: Model, after: Model, arrays: Weights) -> Weights:
         """What is put in starts afresh, even under the names of a part that it replaces."""
         gone = nodes_at(self.at, before.graph()) if self.action == "replace" else ()
         arrays = arrays | {name: arrays[to] for name, to in before.ties().items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,8 @@ from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from plait.errors import InputError
-from plait.ops.graph import Arrays, Graph, calls
+from plait.ops.graph import Graph, calls
+from plait.ops.lazy import Derived, Weight, Weights, wide_dtype, widened
 from plait.ops.patterns import covered, covers
 from plait.ops.spec import Name
 from plait.pipelines.models.edits.editing import (
@@ -111,7 +113,7 @@ class Lora(Tuning):
         )
         return Edited(with_edit(model, edit, edit.froze), list(targets))
 
-    def weights(self, before: Model, after: Model, arrays: Arrays) -> Arrays:
+    def weights(self, before: Model, after: Model, arrays: Weights) -> Weights:
         return merged_arrays(before, arrays) if self.merge else arrays
 
     def _targets(self, graph: Graph) -> dict[str, tuple[str, ...]]:
@@ -147,7 +149,7 @@ def low_rank_edits(model: Model) -> list[LowRank]:
     return [edit for edit in model.edits if isinstance(edit, LowRank)]
 
 
-def factors(model: Model, arrays: Arrays) -> Iterator[Factors]:
+def factors(model: Model, arrays: Weights) -> Iterator[Factors]:
     """Adapters on parts of a fused layer become one of their summed rank, with B in blocks."""
     sites = model.graph().sites
     for edit in low_rank_edits(model):
@@ -155,7 +157,7 @@ def factors(model: Model, arrays: Arrays) -> Iterator[Factors]:
             scopes = {part: f"{path}.{part}" for part in parts} or {"": path}
             if not all(f"{scope}.{LORA_A}.weight" in arrays for scope in scopes.values()):
                 continue  # Surgery has taken the layer out since.
-            a = np.concatenate([arrays[f"{scope}.{LORA_A}.weight"] for scope in scopes.values()])
+            a = np.concatenate([widened(arrays[f"{s}.{LORA_A}.weight"]) for s in scopes.values()])
             rows = []
             for part, output in sites[path].outputs.items() if parts else ():
                 rows.append(np.zeros((int(output.shape[-1]), len(a)), a.dtype))
@@ -163,7 +165,7 @@ def factors(model: Model, arrays: Arrays) -> Iterator[Factors]:
                     start = parts.index(part) * edit.rank
                     block = arrays[f"{path}.{part}.{LORA_B}.weight"]
                     rows[-1][:, start : start + edit.rank] = block
-            b = np.concatenate(rows) if parts else arrays[f"{path}.{LORA_B}.weight"]
+            b = np.concatenate(rows) if parts else widened(arrays[f"{path}.{LORA_B}.weight"])
             yield Factors(path, a, b, edit.alpha / edit.rank)
 
 
@@ -187,11 +189,16 @@ def merged_model(model: Model) -> Edited:
     return Edited(model, paths)
 
 
-def merged_arrays(model: Model, arrays: Arrays) -> Arrays:
+def merged_arrays(model: Model, arrays: Weights) -> Weights:
     merged = arrays | {name: arrays[to] for name, to in model.ties().items()}
-    for path, a, b, scale in factors(model, arrays):
-        merged[f"{path}.weight"] = merged[f"{path}.weight"] + scale * (b @ a)
+    for lora in factors(model, arrays):
+        weight = merged[name := f"{lora.path}.weight"]
+        merged[name] = Derived(weight.shape, wide_dtype(weight), partial(_merged, weight, lora))
     return merged
+
+
+def _merged(weight: Weight, lora: Factors) -> NDArray[Any]:
+    return widened(weight) + lora.scale * (lora.b @ lora.a)
 
 
 def _refuse_shared(graph: Graph, paths: list[str]) -> None:

@@ -18,11 +18,16 @@ from plait.pipelines.data.packed import open_training
 from plait.pipelines.data.readers.text import COMPRESSED
 from plait.pipelines.data.types import TRAIN, Dataset
 from plait.pipelines.models.model import Model
-from plait.pipelines.planning.costing.memory_check import TrainingStep, host_share, training_steps
+from plait.pipelines.planning.costing.memory_check import (
+    TrainingStep,
+    local_capacity,
+    training_steps,
+)
 from plait.pipelines.planning.costing.report import Report, cost_model
 from plait.pipelines.planning.plan import Plan
 from plait.pipelines.tokenization.encode import Encode
 from plait.pipelines.tokenization.train import TrainTokenizer
+from plait.pipelines.training.budget import UNKNOWN
 from plait.pipelines.training.length import Length
 
 MAX_BYTES = 4 << 20
@@ -36,8 +41,11 @@ def cost_plan(plan: Plan, done: Mapping[str, Artifact[Any]], *, local: bool) -> 
         types = plan.retyped({name: each.type for name, each in made.items()})
         if trainings := list(training_steps(plan, types)):
             last, backend = trainings[-1], trainings[-1].planned.setting.backend
-            device = host_share(backend, last.settings.workers) if local else None
-            report = cost_model(last.model, last.settings, backend, last.data, device)
+            # Asking a GPU for its size would import the framework.
+            capacity = (
+                local_capacity(backend, last.settings.workers, probe=False) if local else UNKNOWN
+            )
+            report = cost_model(last.model, last.settings, backend, last.data, capacity)
             return replace(report, length=_length(last, made.get(last.planned.inputs["data"])))
     models = [type for name in plan.steps if isinstance(type := types[name], Model)]
     return cost_model(models[-1], backend=plan.manifest.backend) if models else None

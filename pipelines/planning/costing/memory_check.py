@@ -8,14 +8,18 @@ from dataclasses import dataclass
 from plait.backends.choice import BackendChoice
 from plait.backends.memory import host_capacity
 from plait.backends.selection import traits_of
-from plait.errors import located
+from plait.errors import InputError, located
+from plait.ops.narrowing import held_as
+from plait.ops.types import itemsize
 from plait.ops.update import build_update
 from plait.pipelines.artifacts import ArtifactType
 from plait.pipelines.data.types import Dataset
+from plait.pipelines.evaluation.bench import Evaluate
 from plait.pipelines.models.model import Model
 from plait.pipelines.planning.costing.report import assumed_sizes, row_lengths
 from plait.pipelines.planning.plan import Plan, PlannedStep
-from plait.pipelines.training.budget import Budget
+from plait.pipelines.training.budget import UNKNOWN, Budget, Capacity, in_words
+from plait.pipelines.training.compiling import as_compiled
 from plait.pipelines.training.settings import Training
 
 
@@ -37,9 +41,12 @@ def training_steps(plan: Plan, types: Mapping[str, ArtifactType]) -> Iterator[Tr
                 yield TrainingStep(planned, planned.step, model, data)
 
 
-def host_share(backend: BackendChoice, workers: int) -> int | None:
-    """Each worker's part of this machine's memory, if that is what the backend computes in."""
-    return host_capacity() // workers if traits_of(backend).host_memory else None
+def local_capacity(backend: BackendChoice, workers: int, *, probe: bool = True) -> Capacity:
+    """What each worker can have of this machine."""
+    traits = traits_of(backend)
+    return Capacity.of(
+        traits, host_capacity() // workers, traits.probe_capacity() if probe else None
+    )
 
 
 def check_memory(plan: Plan, *, local: bool) -> None:
@@ -49,10 +56,8 @@ def check_memory(plan: Plan, *, local: bool) -> None:
     """
     for step in training_steps(plan, plan.types):
         settings, backend = step.settings, step.planned.setting.backend
-        device = None
-        if local:
-            device = host_share(backend, settings.workers) or traits_of(backend).probe_capacity()
-        if not (settings.check_memory and (device or settings.memory_gb)):
+        capacity = local_capacity(backend, settings.workers) if local else UNKNOWN
+        if not (settings.check_memory and (local or settings.memory_gb)):
             continue
         smallest = dict.fromkeys(assumed_sizes(step.model), 1)
         graph = step.model.graph(training=True, precision=settings.precision, sizes=smallest)
@@ -61,6 +66,32 @@ def check_memory(plan: Plan, *, local: bool) -> None:
             continue  # A sound, say, may have a least length that only its ops know.
         update = build_update(graph, settings.optimizer, settings.clip, settings.precision)
         budget = Budget(settings, update, backend, lengths | dict.fromkeys(guessed, 1))
-        with located(step.planned.place):
-            if refusal := budget.refusal(budget.rows(device), device):
+        rows = budget.rows(capacity)
+        if budget.refusal(rows, capacity) and (
+            refusal := as_compiled(budget).refusal(rows, capacity)
+        ):
+            with located(step.planned.place):
                 raise refusal
+    if local and all(step.settings.check_memory for step in training_steps(plan, plan.types)):
+        _check_evaluations(plan)
+
+
+def _check_evaluations(plan: Plan) -> None:
+    """A model that is sharded for training may not fit the one device that then scores it."""
+    for planned in plan.steps.values():
+        step, model = planned.step, plan.types.get(planned.inputs.get("model", ""))
+        if not (isinstance(step, Evaluate) and isinstance(model, Model)):
+            continue
+        room = local_capacity(planned.setting.backend, step.workers).device
+        graph = model.graph(sizes=dict.fromkeys(assumed_sizes(model), 1))
+        narrow = graph.parameters.keys() if not model.updates else model.frozen
+        held = held_as(graph, dict.fromkeys(narrow, model.stored_as or "float32")).variables
+        needed = sum(int(v.value.type.size) * itemsize(v.dtype) for v in held.values())
+        needed //= step.workers if step.strategy == "fsdp" else 1
+        if room and needed > room:
+            raise InputError(
+                f"a worker needs {in_words(needed)} for the weights alone, "
+                f"but its device has {in_words(room)}",
+                place=planned.place,
+                hint="divide them among devices, with bench.workers and bench.strategy=fsdp",
+            )

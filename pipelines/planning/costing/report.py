@@ -19,7 +19,8 @@ from plait.ops.types import is_float
 from plait.ops.update import LOSS_COUNT, LOSS_SUM, build_update
 from plait.pipelines.data.types import Dataset
 from plait.pipelines.models.model import Model
-from plait.pipelines.training.budget import Budget, open_axes, sizes_for
+from plait.pipelines.training.budget import UNKNOWN, Budget, Capacity, open_axes, sizes_for
+from plait.pipelines.training.compiling import as_compiled
 from plait.pipelines.training.length import Length
 from plait.pipelines.training.packing import training_graph
 from plait.pipelines.training.settings import Training
@@ -47,6 +48,7 @@ class MemoryUse:
     gradients: int
     optimizer: int
     activations: int
+    host: int
     peak: int
     peak_during: str
     key_value_cache: int
@@ -85,7 +87,7 @@ def cost_model(
     training: Training | None = None,
     backend: BackendChoice | None = None,
     data: Dataset | None = None,
-    device: int | None = None,
+    capacity: Capacity = UNKNOWN,
 ) -> Report:
     """The costs of `training`, or without it of one row's forward pass.
 
@@ -102,9 +104,9 @@ def cost_model(
     if training:
         update = build_update(with_loss(graph), training.optimizer, training.clip, precision)
         budget = Budget(training, update, backend, lengths)
-        worker, rows = budget.worker, budget.rows(device)
-        passing, available = budget.footprint(rows), budget.room(device)
-        refusal = budget.refusal(rows, device)
+        worker, rows = budget.worker, budget.rows(capacity)
+        passing, available = budget.footprint(rows), budget.room(capacity)
+        refusal = as_compiled(budget).refusal(rows, capacity)
         shown = {"batch_size", "workers", "strategy", "activation_checkpointing"}
         settings |= {"optimizer": training.optimizer.op, **training.model_dump(include=shown)}
     else:

@@ -46,6 +46,7 @@ def sections(report: Report) -> dict[str, dict[str, str]]:
         "gradients": memory.gradients,
         "optimizer state": memory.optimizer,
         "retained activations": memory.activations,
+        "on the host, to load and save": memory.host,
         f"peak, during {memory.peak_during}": memory.peak,
         "available": memory.available,
         "key-value cache, to generate": memory.key_value_cache,

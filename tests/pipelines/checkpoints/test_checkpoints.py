@@ -10,7 +10,8 @@ from safetensors.numpy import load_file, save_file
 
 from plait.errors import InputError
 from plait.pipelines.checkpoints.checkpoint import find_checkpoint
-from plait.pipelines.models.folder import open_model, read_arrays
+from plait.pipelines.models.folder import open_model
+from plait.pipelines.models.weights import open_weights
 from plait.pipelines.training.schedule import Schedule
 from tests.launching import TINY, run_inline, series, states
 
@@ -170,9 +171,9 @@ def test_tied_weights_are_stored_once_and_a_missing_one_is_named(folder):
     arrays = load_file(model.path / "model.safetensors")
     assert "head.weight" not in arrays
     del arrays["norm.weight"]
-    save_file(arrays, folder / "cut.safetensors")
+    save_file(arrays, folder / "model.safetensors")
     with pytest.raises(InputError, match=r"lacks norm\.weight"):
-        read_arrays(folder / "cut.safetensors", model.type.graph().variables)
+        open_weights(folder, model.type.graph().variables)
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import pytest
 from sklearn.metrics import f1_score
 
 from plait.pipelines.context import Context, Metrics
-from plait.pipelines.models.folder import write_model
 from plait.pipelines.step import find_step
 from tests.pipelines.models.twins import built, stirred
+from tests.weights import overwrite
 
 IDS = {"dtype": "int64", "shape": ["batch", "time"]}
 
@@ -21,7 +21,7 @@ def lookup(steps, table, inputs, nodes, **given):
     outputs = {name: f"score.{name}" for name in ("loss", "accuracy", "predictions", "targets")}
     config = {"inputs": {"tokens": IDS, **inputs}, "graph": graph, "outputs": outputs}
     model = steps.run("model.build", config, **given)
-    write_model(model.path, model.type, {"table.weight": table.astype("float32")}, None)
+    overwrite(model, {"table.weight": table.astype("float32")})
     return model
 
 

@@ -13,7 +13,6 @@ from plait.errors import InputError
 from plait.pipelines.building.build import Build
 from plait.pipelines.huggingface.configs import config_of
 from plait.pipelines.huggingface.families import MIXTRAL
-from plait.pipelines.models.folder import read_weights
 from tests.pipelines.models.twins import (
     DECODERS,
     ENCODERS,
@@ -25,6 +24,7 @@ from tests.pipelines.models.twins import (
     save_twin,
     their_logits,
 )
+from tests.weights import read_weights
 
 CLASSIFIER = transformers.AutoModelForSequenceClassification
 MASK = np.arange(12) < np.array([[12], [5]])

@@ -16,7 +16,6 @@ from plait.pipelines.inference import decoder
 from plait.pipelines.inference.decoder import Decoder
 from plait.pipelines.inference.generation import Sampling, Writer, pieces
 from plait.pipelines.inference.kv_cache import decoding
-from plait.pipelines.models.folder import read_weights
 from plait.pipelines.models.templates import template
 from plait.pipelines.tokenization.codec import Codec
 from tests.pipelines.models.twins import (
@@ -32,6 +31,7 @@ from tests.pipelines.models.twins import (
     stirred,
     their_logits,
 )
+from tests.weights import read_weights
 
 TEXT = np.random.default_rng(1).integers(END, size=CONTEXT + 3).tolist()
 CODEC = Codec(byte_tokenizer(), {"eos_token": "<|endoftext|>"})

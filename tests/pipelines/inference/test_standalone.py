@@ -19,8 +19,9 @@ from plait.ops.passes import lower, select
 from plait.ops.registry import all_ops
 from plait.ops.spec import ModelSpec
 from plait.pipelines.inference.standalone import standalone
-from plait.pipelines.models.folder import WEIGHTS_FILE, write_arrays, write_model
+from plait.pipelines.models.folder import WEIGHTS_FILE, write_model
 from plait.pipelines.models.model import Model
+from plait.pipelines.models.weights import write_arrays
 from tests.ops.costs.truth import CPU, random_inputs
 from tests.templates import CASES, model_of, small_batch
 

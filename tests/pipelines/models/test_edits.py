@@ -7,10 +7,11 @@ from safetensors.numpy import load_file, save_file
 
 from plait.errors import InputError
 from plait.pipelines.context import Setting
-from plait.pipelines.models.folder import open_model, read_weights
+from plait.pipelines.models.folder import open_model
 from plait.pipelines.models.templates import template
 from plait.pipelines.step import find_step
 from tests.pipelines.models.twins import PROBE, built, output, stirred
+from tests.weights import read_weights
 
 WIDTH = 16
 READ = {"mode": "read", "target": "activations"}

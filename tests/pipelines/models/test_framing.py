@@ -13,11 +13,11 @@ from plait.cli import main
 from plait.errors import InputError
 from plait.pipelines.inference.generation import Sampling, Writer, until
 from plait.pipelines.inference.prediction import Predictor, Usage
-from plait.pipelines.models.folder import read_weights
 from plait.pipelines.tokenization.codec import Codec
 from tests.pipelines.models.twins import PROBE, backend_named, output, save_twin, stirred
 from tests.pipelines.steps import jsonl, rows
 from tests.pipelines.tokenization.chats import CHATML, chat_tokenizer, say, shown
+from tests.weights import read_weights
 
 BOS, EOS, IM_END, VOCAB = 256, 257, 259, 261
 CLASSIFIER = transformers.AutoModelForSequenceClassification

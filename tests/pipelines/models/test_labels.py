@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plait.errors import InputError
-from plait.pipelines.models.folder import read_weights
 from plait.pipelines.models.labels import extended
 from plait.pipelines.models.templates import template
 from tests.pipelines.models.twins import byte_tokenizer, output, save_twin, stirred, their_logits
+from tests.weights import read_weights
 
 WORDS = ["one", "three", "eleven", "no", "maybe so", "x", "the end", "again"]
 SMALL = {**template("gpt"), "layers": 1, "heads": 2, "width": 16}

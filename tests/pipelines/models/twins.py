@@ -9,8 +9,8 @@ from tokenizers import decoders, models, pre_tokenizers
 from plait.backends.choice import BackendChoice
 from plait.backends.selection import open_backend
 from plait.ops.passes import select
-from plait.pipelines.models.folder import read_weights, write_model
 from plait.pipelines.models.templates import template
+from tests.weights import overwrite, read_weights
 
 VOCAB, CONTEXT, END = 257, 24, 256
 TOKENS = np.random.default_rng(0).integers(END, size=(2, 12))
@@ -106,5 +106,5 @@ def stirred(model, only="", seed=1):
     for name in sorted(arrays):
         if only in name:
             arrays[name] = arrays[name] + rng.normal(0, 0.2, arrays[name].shape).astype("float32")
-    write_model(model.path, model.type, arrays, None)
+    overwrite(model, arrays)
     return model

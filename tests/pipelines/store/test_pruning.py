@@ -62,7 +62,7 @@ def test_what_a_kept_model_points_to_is_kept(trial, capsys):
         store.volume.write(file, fields | {"type": fields["type"] | {"base": digest}})
 
     store = store_at()
-    point("train", trial.records["model"].files["model.safetensors"][1])
+    point("train", trial.records["model"].files["model.index.json"][1])
     point("model", trial.records["tokens"].digest)
     removed = cache(capsys, "prune")
     assert left(trial) == {"train", "model", "tokens"} and len(removed) == 3

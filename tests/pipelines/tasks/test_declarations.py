@@ -13,12 +13,12 @@ from plait.pipelines.data.conversations import Conversation
 from plait.pipelines.data.task import find_task
 from plait.pipelines.inference.prediction import Predictor, Usage
 from plait.pipelines.models.feed import Feed
-from plait.pipelines.models.folder import read_weights
 from plait.pipelines.models.heads import head_nodes
 from plait.pipelines.models.templates import template
 from tests.pipelines.models.twins import backend_named, byte_tokenizer, save_twin
 from tests.pipelines.steps import jsonl, rows
 from tests.templates import model_of
+from tests.weights import read_weights
 
 TEXT = plait.Task.TEXT
 

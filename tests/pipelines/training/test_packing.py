@@ -8,12 +8,12 @@ from plait.errors import InputError
 from plait.ops.passes import select
 from plait.pipelines.data.batches import open_split
 from plait.pipelines.data.packed import best_fit, open_training
-from plait.pipelines.models.folder import read_weights
 from plait.pipelines.training.packing import training_graph
 from plait.pipelines.training.settings import Training
 from tests.pipelines.models.twins import END, backend_named, built, output, save_twin, their_logits
 from tests.pipelines.steps import jsonl
 from tests.templates import model_of
+from tests.weights import read_weights
 
 PACKED = Training(steps=1, batch_size=1, pack=True)
 LENGTHS = [(7, 1, 12), (3, 9, 8)]

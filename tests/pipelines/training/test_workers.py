@@ -334,7 +334,6 @@ def test_the_layout_is_in_the_key_only_where_it_changes_the_result(folder):
         ("train.workers=5", "train.batch_size: .* without a row"),
         ("train.workers=2 train.strategy=fsdp optimizer=lamb", "cannot give .*lamb whole"),
         ("train.workers=2 train.strategy=fsdp optimizer=muon", "cannot give .*muon whole"),
-        ("train.workers=2 train.strategy=fsdp train.compile=true", "not supported with train.comp"),
         (
             "train.workers=3 train.strategy=fsdp train.micro_batch_size=1",
             "same number of micro-batches",
@@ -360,4 +359,4 @@ def test_local_learning_and_state_that_cannot_be_merged_are_refused():
     ]:
         update = build_update(model, OptimizerSpec(op=f"train.optimizer.{rule}"))
         with pytest.raises(InputError, match=message):
-            Layout(workers=2).refuse_untested(traits_of(BackendChoice()), update, compiled=False)
+            Layout(workers=2).refuse_untested(traits_of(BackendChoice()), update)
