@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -20,13 +20,16 @@ from plait.backends.torch.modules import LayerModule, build_module, compile_laye
 from plait.backends.torch.rules import BatchedRules, total_norm
 from plait.ops.catalogue import optimizers
 from plait.ops.graph import Arrays, Graph
+from plait.ops.lazy import Weight
 from plait.ops.update import LOSS_COUNT, LOSS_SUM, Update
 
 
 class TorchLearner(Learner):
     """Eager autograd over an `nn.Module`. It moves the weights in place."""
 
-    def __init__(self, backend: Backend, update: Update, arrays: Arrays, **options: bool) -> None:
+    def __init__(
+        self, backend: Backend, update: Update, arrays: Mapping[str, Weight], **options: bool
+    ) -> None:
         super().__init__(backend, update, arrays, **options)
         self.lowered = backend.traits.lower(self.graph)
         self.parameters = {
@@ -37,7 +40,7 @@ class TorchLearner(Learner):
         self.module = self.build(self.lowered)
         name_of = {value: name for name, value in self.lowered.sources.items()}
         self._arguments = [name_of[value] for value in self.module.arguments]
-        self._random = self.lowered.random
+        self._random, self.run_module = self.lowered.random, self.module.__call__
         on_cpu = backend.traits.host_memory
         self._in_order = in_fixed_order if self.compiled and on_cpu else nullcontext
 
@@ -59,13 +62,14 @@ class TorchLearner(Learner):
             torch.manual_seed(seed)
         given = self.arrays | self.backend.feed(self.graph, batch)
         frame = Frame(bind_sizes(self.lowered.inputs, given), self.backend.target)
-        return Result.of(self.lowered, self.module(frame, *[given[n] for n in self._arguments]))
+        return Result.of(self.lowered, self.run_module(frame, *[given[n] for n in self._arguments]))
 
     def accumulate(self, micro_batches: MicroBatches, seed: int) -> tuple[Totals, Checks]:
         totals: Totals = {}
         checks = []
         for index, batch in enumerate(micro_batches):
-            with torch.enable_grad(), self._in_order():
+            last = index == len(micro_batches) - 1
+            with torch.enable_grad(), self._in_order(), self.micro_batch(last=last):
                 result = self.forward(batch, derive_seed(seed, index))
                 if result.outputs[LOSS_SUM].requires_grad:
                     result.outputs[LOSS_SUM].backward()
@@ -75,6 +79,10 @@ class TorchLearner(Learner):
             checks.append(tuple(part.detach() for part in result.checks))
         totals |= {f"gradient.{n}": self.take_gradient(n) for n in self.update.differentiated}
         return totals, checks
+
+    def micro_batch(self, *, last: bool) -> AbstractContextManager[object]:
+        """What holds during a forward and a backward pass."""
+        return nullcontext()
 
     def take_gradient(self, name: str) -> Tensor:
         weight = self.parameters[name]
