@@ -27,6 +27,8 @@ class BackendChoice(Config):
     """For `cuda`: whether float32 products may round their inputs to TF32."""
     flex_attention: bool = False
     """For `cuda`: whether segments and sliding windows go through FlexAttention."""
+    cuda_graph: bool = False
+    """For `cuda`: whether the whole update is captured in a CUDA graph."""
 
     @property
     def options(self) -> dict[str, bool]:

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from plait.backends.capturable import refuse_uncapturable
 from plait.backends.interface import derive_seed
 from plait.backends.interpreter import Array
 from plait.backends.learner import Checks, Learner, MicroBatches, Totals
@@ -33,6 +34,8 @@ class Layout:
         return self.workers > 1 and self.strategy == "fsdp"
 
     def refuse_untested(self, traits: Traits, update: Update) -> None:
+        if traits.captures:
+            refuse_uncapturable(traits, update, self.workers, recompute=self.recompute)
         if self.recompute:
             _refuse_recomputing(traits, update)
         if self.workers > 1:

@@ -179,6 +179,8 @@ class Traits:
     """Whether a node reads values on the host as it runs, so that no compiler can trace it."""
     tf32: bool = False
     """Whether float32 products may round their inputs to TF32."""
+    captures: bool = False
+    """Whether each update is a replay of the kernels of an earlier one."""
     update_batch: int | None = None
     """If a rule that it does not fuse moves like weights together: the most elements at once."""
     updates_in_place: Callable[[Update], bool] = lambda update: False

@@ -13,6 +13,7 @@ from torch import Tensor
 from plait.backends.interface import Backend, Executable, Gradient, Result
 from plait.backends.interpreter import Lowerings, program
 from plait.backends.learner import Learner
+from plait.backends.torch.captured import CapturedLearner, CudaGraphs
 from plait.backends.torch.internals import use_threads
 from plait.backends.torch.learner import TorchLearner
 from plait.backends.torch.modules import LOWERINGS
@@ -60,6 +61,8 @@ class TorchBackend(Backend):
     def open_learner(
         self, update: Update, arrays: Mapping[str, Weight], **options: bool
     ) -> Learner:
+        if self.traits.captures:
+            return CapturedLearner(self, update, arrays, CudaGraphs(), **options)
         return TorchLearner(self, update, arrays, **options)
 
     def watch_peak(self) -> Callable[[], int]:

@@ -28,7 +28,7 @@ def compiled(routine: Run) -> Run:
 
     def run(frame: Frame, *tensors: Tensor) -> tuple[Tensor, ...]:
         # Equal layers may differ in which weights are frozen, and Dynamo allows few variants.
-        kind = (*frame.sizes.items(), *[(x.requires_grad, x.stride()) for x in tensors])
+        kind = (*frame.sizes.items(), *[(x.requires_grad, x.dtype, x.stride()) for x in tensors])
         if kind not in programs:
             flat = trace_flat(lambda *given: routine(frame, *given), tensors)
             programs[kind] = torch.compile(flat, dynamic=False, fullgraph=True, options=_OPTIONS)

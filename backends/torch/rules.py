@@ -30,10 +30,11 @@ class BatchedRules:
         self._backend, self._update = backend, update
 
     @torch.no_grad()
-    def __call__(self, arrays: Mapping[str, Tensor], lr: float, seed: int) -> Tensor:
+    def __call__(self, arrays: Mapping[str, Tensor], lr: float | Tensor, seed: int) -> Tensor:
         """`arrays` has the variables and the totals. Gives the norm of the mean gradient."""
         update = self._update
-        rate = self._backend.feed(update.graph, {"lr": np.asarray(lr)})["lr"]
+        dtype = update.graph.inputs["lr"].dtype
+        rate = lr if isinstance(lr, Tensor) else self._backend.place(np.asarray(lr), dtype)
         count = torch.where(arrays[LOSS_COUNT] > 0, arrays[LOSS_COUNT], 1).to(rate.dtype)
         gradients = [arrays[f"gradient.{name}"] for name in update.differentiated]
         norm = total_norm(gradients or [torch.zeros_like(rate)]) / count
@@ -45,7 +46,7 @@ class BatchedRules:
             given = [[arrays[name] for name in names] for names in batch.reads]
             old = [[arrays[name] for name in names] for names in batch.writes]
             if len(given) == 1:
-                _overwrite(old[0], move(rate, scale, *given[0]))
+                overwrite(old[0], move(rate, scale, *given[0]))
                 continue
             stacks = (torch.stack(alike) for alike in zip(*given, strict=True))
             axes = (None,) * len(SHARED) + (0,) * len(given[0])
@@ -80,7 +81,7 @@ def total_norm(tensors: list[Tensor]) -> Tensor:
     return torch.stack([x.square().sum() for x in tensors]).sum().sqrt()
 
 
-def _overwrite(old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
+def overwrite(old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
     # New state may be a view of an old weight or state, which is about to be overwritten.
     held = {x.untyped_storage() for x in old}
     copy_each(old, [x.clone() if x.untyped_storage() in held else x for x in new])

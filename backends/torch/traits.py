@@ -243,7 +243,9 @@ _SIGNED_OR_BYTES_ONLY = (
 )  # fmt: skip
 
 
-def torch_traits(name: str, *, tf32: bool = False, flex_attention: bool = False) -> Traits:
+def torch_traits(
+    name: str, *, tf32: bool = False, flex_attention: bool = False, cuda_graph: bool = False
+) -> Traits:
     """`name` is PyTorch's own for the device."""
     preferred = _flex_kernels() if flex_attention else ()
     on_host = Traits(
@@ -272,6 +274,7 @@ def torch_traits(name: str, *, tf32: bool = False, flex_attention: bool = False)
         probe_capacity=_gpu_capacity,
         nccl=True,
         tf32=tf32,
+        captures=cuda_graph,
         update_batch=2**25,
         compile_break_even=2e10,
         compiler_modules=("triton",),

@@ -124,16 +124,8 @@ def cost_model(
     tokens = graph.inputs.get("tokens")
     items = evaluate(product(tokens.shape), sizes) if tokens is not None else rows
     counts, work = count_parameters(worker.lowered, sizes, items), worker.work
-    forward, total, again, elementwise, useful = (
-        _whole(evaluate(n, sizes) / items)
-        for n in (
-            work.forward,
-            work.training,
-            work.recomputed,
-            work.elementwise,
-            model_flops(worker),
-        )
-    )
+    parts = work.forward, work.training, work.recomputed, work.elementwise
+    flops = Flops(*(_whole(evaluate(n, sizes) / items) for n in (*parts, model_flops(worker))))
     rules = explain_update(traits, worker.update) if worker.update else []
     measured = worker.update.measured if worker.update else graph
     return Report(
@@ -145,7 +137,7 @@ def cost_model(
         unit="example" if tokens is None else "token",
         sizes=sizes,
         settings=settings | {"micro_batch_size": rows},
-        flops=Flops(forward, training and total, again, elementwise, training and useful),
+        flops=flops if training else replace(flops, training=None, model=None),
         memory=MemoryUse(
             **asdict(worker.memory(passing)),
             key_value_cache=key_value_cache(graph, sizes),
