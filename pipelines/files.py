@@ -86,6 +86,14 @@ def link_or_copy(source: Path, target: Path, *, shared: bool = True) -> None:
     shutil.copyfile(source, target)
 
 
+def replace_with_link(file: Path, twin: Path) -> None:
+    """`twin` has the same contents."""
+    with suppress(OSError):  # A file system without links.
+        os.link(twin, link := partial_beside(file))
+        link.replace(file)
+        link.unlink(missing_ok=True)  # It stays if the two were one file already.
+
+
 def _take_permissions(folder: Path, original: Path) -> None:
     with suppress(OSError):  # A group that the user is not in.
         os.chown(folder, -1, original.stat().st_gid)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ from plait.pipelines.models.labels import extended
 from plait.pipelines.models.model import Model
 from plait.pipelines.models.tensors import listed
 from plait.pipelines.models.trained_on import inherit
+from plait.pipelines.models.weights import as_base
 from plait.pipelines.step import Step, step
 
 
@@ -95,10 +97,13 @@ class Build(Step):
             inherit(context.output, source.repository)
             if source.codec and not tokenizer:
                 source.codec.save(context.output)
-        arrays = model.completed(known, context.seed)
-        if self.source and (new := [name for name in arrays if name not in known]):
+        with TemporaryDirectory(dir=context.output) as scratch:
+            # As a base, they are stored once, however many seeds and heads they are given.
+            imported = as_base(known, Path(scratch)) if known else {}
+            weights = model.completed(imported, context.seed)
+            write_model(context.output, model, weights, tokenizer.path if tokenizer else None)
+        if self.source and (new := [name for name in weights if name not in known]):
             context.note(f"not from {self.source}, and so newly drawn: {listed(new)}")
-        write_model(context.output, model, arrays, tokenizer.path if tokenizer else None)
         context.report(model.parameter_counts())
         return model
 

@@ -9,19 +9,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from plait.backends.process_group import ProcessGroup
-from plait.ops.lazy import Derived, Weights
+from plait.ops.lazy import Weights
 from plait.pipelines.artifacts import Artifact
 from plait.pipelines.checkpoints.checkpoint import Position
 from plait.pipelines.checkpoints.parts import Part
 from plait.pipelines.models.folder import describe_model
 from plait.pipelines.models.model import Model
-from plait.pipelines.models.stored import Stored
 from plait.pipelines.models.weights import (
     Places,
     link_bases,
-    open_weights,
     write_index,
-    write_weights,
 )
 from plait.pipelines.store.run_model import BEST
 
@@ -64,18 +61,6 @@ class Contents:
                 type = self.described.type.model_copy(update={"updates": model.update})
                 describe_model(folder / inner, type, self.described.path)
         return {name: digest for each in all_digests for name, digest in each.items()}
-
-
-def as_base(frozen: Weights, folder: Path, group: ProcessGroup) -> Weights:
-    """On rank 0, the same weights in files of `folder`, for every checkpoint to link to.
-
-    Any that were only drawn are written out, so that no trained model needs a random generator.
-    """
-    if not (frozen and group.is_rank_zero):
-        return frozen
-    fixed = {name: w if isinstance(w, Stored) else Derived.of(w) for name, w in frozen.items()}
-    write_weights(folder, fixed)
-    return open_weights(folder, shared=True)
 
 
 def _files(places: Places) -> set[str]:

@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 from plait.errors import InputError, StepError
 from plait.ops.graph import Variable
 from plait.ops.initial import Drawn, Init
-from plait.ops.lazy import Weight, Weights
+from plait.ops.lazy import Derived, Weight, Weights
 from plait.ops.sizes import show
 from plait.pipelines.files import link_or_copy, write_tensors
 from plait.pipelines.models.stored import Piece, Stored, TensorFile
@@ -72,6 +72,13 @@ def write_weights(folder: Path, weights: Mapping[str, Weight], stem: Stem = "mod
     new = {n: [((0,) * len(w.shape), w)] for n, w in weights.items() if n not in known}
     places |= write_blocks(folder, stem, new, rank=0 if places or drawn else None)
     write_index(folder, stem, places, drawn)
+
+
+def as_base(weights: Weights, folder: Path) -> Weights:
+    """The same weights in files of `folder`, for models to link to. None is left to be drawn."""
+    fixed = {name: w if isinstance(w, Stored) else Derived.of(w) for name, w in weights.items()}
+    write_weights(folder, fixed)
+    return open_weights(folder, shared=True)
 
 
 def link_bases(folder: Path, weights: Mapping[str, Weight]) -> Places:

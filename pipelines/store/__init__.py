@@ -5,7 +5,7 @@ latest/KEY.json     where a step's newest artifact is, if an earlier one has its
 checkpoints/KEY/    what an unfinished step has saved
 shards/KEY/         the shards that an unfinished step has made
 indexes/KEY-*.json  where an artifact has each chunk that a later step may reuse
-bases/DIGEST.json   at a URL: which artifact has a file of weights that later models share
+bases/DIGEST.json   which artifact has a file of weights that later models share
 leases/KEY          who is making it
 launches/ID/        a running launch's heartbeat, and the keys that it needs
 runs/ID.json        where a run's artifacts are

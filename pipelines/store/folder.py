@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -13,10 +12,12 @@ from typing import Any, NoReturn, Self
 from filelock import FileLock, Timeout
 
 from plait.pipelines.artifacts import RECORD_FILE, Artifact, digest_json
-from plait.pipelines.files import PARTIAL, partial_beside
+from plait.pipelines.files import PARTIAL, replace_with_link
+from plait.pipelines.store.bases import Bases
 from plait.pipelines.store.formats import Damaged, write_json
 from plait.pipelines.store.record import Inventory, Record, first_damaged, is_dispensable, own_files
 from plait.pipelines.store.volume import Volume
+from plait.pipelines.store.weight_names import base_digest
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Store:
     def root(self) -> Path:
         """Where steps on this machine find its files."""
         return Path(self.location)
+
+    @property
+    def bases(self) -> Bases:
+        return Bases(self.volume, self.pin)
 
     def folder(self, key: str) -> Path:
         return self.root / "artifacts" / key
@@ -132,6 +137,7 @@ class Store:
         if self.holds(earlier) and not self._mends(made, earlier):
             key = digest_json([made.key, made.run_id, made.seconds, made.digest])[:32]
             self._share_files(made, earlier)
+        self._share_bases(made)
         self.pin(key)
         record = made.model_copy(update={"key": key})
         self._send(outbox, record, made.key)
@@ -141,6 +147,8 @@ class Store:
             write_json(outbox / RECORD_FILE, record.model_dump())
         shutil.rmtree(self.folder(key), ignore_errors=True)
         outbox.rename(self.folder(key))
+        if record.type.kind == "model":
+            self.bases.offer(record, self.volume.sizes(f"artifacts/{key}"))
         return record
 
     def pull_checkpoints(self, key: str) -> None:
@@ -170,11 +178,16 @@ class Store:
         """Files that the artifact in a key's folder has too take no more room."""
         for name, entry in made.files.items():
             if not first_damaged(self.folder(key), {name: entry}):
-                file = self.outbox(made.key) / name
-                with suppress(OSError):  # A file system without links.
-                    os.link(self.folder(key) / name, link := partial_beside(file))
-                    link.replace(file)
-                    link.unlink(missing_ok=True)  # It stays if the two were one file already.
+                replace_with_link(self.outbox(made.key) / name, self.folder(key) / name)
+
+    def _share_bases(self, made: Record) -> None:
+        """A model that is imported again, as with another seed or head, takes no more room."""
+        for name, entry in made.files.items():
+            if base_digest(name) and (base := self.bases.find(entry[1])):
+                file, held = self.outbox(made.key) / name, self.folder(base.key) / base.name
+                is_another = held.exists() and not held.samefile(file)
+                if is_another and not first_damaged(held.parent, {held.name: entry}):
+                    replace_with_link(file, held)
 
     def _send(self, folder: Path, record: Record, step_key: str) -> None:
         """Let other machines have the artifact that is in `folder`."""

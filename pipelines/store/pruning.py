@@ -139,9 +139,7 @@ def _remove(store: Store, entry: StoreEntry) -> bool:
             store.volume.write(record, fields)
         return False
     store.volume.remove(f"artifacts/{key}")
-    for digest, holder in list(store.volume.read_all("bases")):
-        if holder["key"] == key:
-            store.volume.remove(f"bases/{digest}.json")
+    store.bases.withdraw(key)
     drop_shards(store, key)
     for name in store.volume.names("indexes"):
         if name.startswith(key):
@@ -177,9 +175,7 @@ def _entry(store: Store, key: str) -> StoreEntry:
         return StoreEntry(key, kind, "", links, written, points_to=bases)
     known_as = {key}
     for name, (_, digest) in record["files"].items():
-        # In a folder, a base's file is only a link. At a URL, it is there if no other has it.
-        uploaded = not volume.is_folder and f"artifacts/{key}/{name}" in files
-        if uploaded or not base_digest(name):
+        if not base_digest(name) or ((base := store.bases.named(digest)) and base.key == key):
             known_as.add(digest)
     with suppress(ValueError):  # Of a user's kind, or damaged.
         known_as.add(Record.model_validate(record).digest)

@@ -18,7 +18,6 @@ from filelock import FileLock
 
 from plait.pipelines.artifacts import RECORD_FILE, Artifact, digest_json
 from plait.pipelines.files import PARTIAL, link_or_copy, partial_beside
-from plait.pipelines.store.bases import holder_of, offer_as_bases
 from plait.pipelines.store.folder import Store
 from plait.pipelines.store.formats import Damaged, write_json
 from plait.pipelines.store.heartbeat import Holder
@@ -52,7 +51,7 @@ class RemoteStore(Store):
     def sizes(self, key: str, files: Inventory) -> dict[str, int]:
         sizes = super().sizes(key, files)
         digests = {name: digest for name in files.keys() - sizes if (digest := base_digest(name))}
-        holders = {digest: holder_of(self, digest) for digest in set(digests.values())}
+        holders = {digest: self.bases.find(digest) for digest in set(digests.values())}
         return sizes | {n: held.size for n, d in digests.items() if (held := holders[d])}
 
     def verified(self, record: Record) -> Artifact[Any]:
@@ -130,21 +129,20 @@ class RemoteStore(Store):
         self._confirm()
         for name in self.volume.sizes(target).keys() - record.files.keys() - {RECORD_FILE}:
             self.volume.remove(f"{target}/{name}")
-        put = {name for name in record.files if self._put(folder / name, f"{target}/{name}", sent)}
+        for name in record.files:
+            self._put(folder / name, f"{target}/{name}", sent)
         self._confirm()
         self.volume.write(f"{target}/{RECORD_FILE}", record.model_dump())
-        offer_as_bases(self, record, put)
 
-    def _put(self, file: Path, name: str, sent: dict[int, str]) -> bool:
-        """No file is uploaded twice. False if it is a base's, and another artifact holds it."""
-        if (digest := base_digest(name)) and holder_of(self, digest):
-            return False
+    def _put(self, file: Path, name: str, sent: dict[int, str]) -> None:
+        """No file is uploaded twice, and none that an artifact holds as a base."""
+        if (digest := base_digest(name)) and self.bases.find(digest):
+            return
         found = file.stat()
         twin = sent.get(found.st_ino, name)
         if twin == name or not self.volume.copy(twin, name, found.st_size):
             self.volume.upload(file, name)
         sent[found.st_ino] = name
-        return True
 
     def _sent_checkpoints(self, key: str) -> dict[int, str]:
         """The store's name for each local file of checkpoints that it has, by inode."""
@@ -162,12 +160,11 @@ class RemoteStore(Store):
             return False
         if not first_damaged(file.parent, {file.name: (0, digest)}):
             return True
-        if not (holder := holder_of(self, digest)) or holder.key == besides:
+        if not (holder := self.bases.find(digest)) or holder.key == besides:
             return False
         source = self.mirror(holder.key, {holder.name: (holder.size, digest)}) / holder.name
         link_or_copy(source, link := partial_beside(file))
         link.replace(file)
-        link.unlink(missing_ok=True)  # It stays if the two were one file already.
         return True
 
     @contextmanager

@@ -28,7 +28,6 @@ from plait.pipelines.checkpoints.checkpoint import (
     find_checkpoint,
     latest,
 )
-from plait.pipelines.checkpoints.contents import as_base
 from plait.pipelines.checkpoints.resuming import announce, check_resumable, optimizer_state
 from plait.pipelines.checkpoints.saving import CheckpointWriter
 from plait.pipelines.checkpoints.series import Series
@@ -44,7 +43,7 @@ from plait.pipelines.models.media import with_media_of
 from plait.pipelines.models.model import Model, keeps_half
 from plait.pipelines.models.soundness import check_classes, check_precision
 from plait.pipelines.models.trained_on import TRAINED_ON, TrainedOn, held_out
-from plait.pipelines.models.weights import open_weights
+from plait.pipelines.models.weights import as_base, open_weights
 from plait.pipelines.step import Step, step
 from plait.pipelines.training.admission import Admission, capacity_of
 from plait.pipelines.training.auto import agreed_rows, without_auto
@@ -217,7 +216,9 @@ class Fit(Step, Training):
                 validator = Validator(
                     settings, context, learner, described, data, name, batches.rows
                 )
-            frozen = patiently(context.team, partial(as_base, frozen, folder))
+            # Rank 0 links each checkpoint to them, and no trained model depends on a generator.
+            links = frozen and context.team.is_rank_zero
+            frozen = patiently(context.team, lambda _: as_base(frozen, folder) if links else frozen)
             keep, milestones = self.checkpoint.keep, self.checkpoint.milestones
             saved = start.path if start else None
             writer = CheckpointWriter(

@@ -31,9 +31,15 @@ def kill_worker(project, trapped):
     os.kill(trapped["pid"], signal.SIGKILL)
 
 
+def terminate_worker(project, trapped):
+    """As a node's drain does. The worker is then let out of its trap."""
+    os.kill(trapped["pid"], signal.SIGTERM)
+    (project / "traps/released").touch()
+
+
 def kill_in_checkpoint(project, trapped):
     (half,) = project.glob(".plait/store/checkpoints/*/.partial-*")
-    assert (half / "model.safetensors").exists() and not (half / "checkpoint.json").exists()
+    assert (half / "model.index.json").exists() and not (half / "checkpoint.json").exists()
     kill_worker(project, trapped)
 
 
@@ -127,6 +133,15 @@ def test_a_worker_group_recovers_from_kills_to_the_same_bits(
     assert "going on from update 6" in notes(result)
     assert (files(result), losses(mlflow, result)) == expected
     assert_nothing_is_held()
+
+
+@pytest.mark.long
+def test_a_group_saves_when_one_of_its_workers_is_told_to_end(project, mlflow, undisturbed):
+    expected = reference(undisturbed, mlflow, "cpu")
+    faults = {(1, 1, "update"): terminate_worker}
+    result = run_with_faults(project, "drain_traps", [*SHARDED, "checkpoint.every=0"], faults)
+    assert "going on from update 1" in notes(result)
+    assert (files(result), losses(mlflow, result)) == expected
 
 
 def write_pipeline(project, module, source, op):

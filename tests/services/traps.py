@@ -44,7 +44,9 @@ def arm(folder):
                 who = {"pid": os.getpid(), "node": ray.get_runtime_context().get_node_id()}
                 path.with_suffix(".new").write_text(json.dumps(who))
                 path.with_suffix(".new").rename(path)
-                time.sleep(600)
+                while not Path(folder, "released").exists():
+                    time.sleep(0.1)
+                time.sleep(2)  # A signal is handled when Ray next calls the worker's main thread.
 
     def trapped_update(self, number, lr):
         pass_by(self.context.team.rank, number, "update")

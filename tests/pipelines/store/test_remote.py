@@ -10,6 +10,7 @@ from plait.api.composition import App
 from plait.cli import main
 from plait.errors import InputError, StepError
 from plait.pipelines.building.locating import locate
+from plait.pipelines.checkpoints.checkpoint import Checkpoint
 from plait.pipelines.planning.plan import compile_plan
 from plait.pipelines.store import heartbeat, lease, store_at, volume
 from plait.pipelines.store.formats import Damaged
@@ -21,6 +22,7 @@ from plait.pipelines.store.run_checkpoints import checkpoint_of
 from plait.pipelines.store.volume import StoreError, Volume
 from plait.pipelines.training.loop import Loop
 from tests.launching import TINY, run_inline, series, states
+from tests.pipelines.models.test_weights import LORA, save_base
 from tests.servers import faulty_proxy, s3_server
 
 TRAINING = [*TINY, "model.dropout=0.1", "checkpoint.every=2"]
@@ -92,6 +94,30 @@ def test_other_machines_go_on_from_checkpoints_to_the_same_bits(store, move):
     assert series(third, "train/loss") == series(undisturbed, "train/loss")
     assert third.result.steps["train"].path == f"{store.location}/artifacts/{key}"
     assert not store.volume.sizes("checkpoints") and not store.volume.sizes("leases")
+
+
+def test_loras_share_one_base_which_pruning_keeps(store, move, folder):
+    def large_files():
+        return [name for name, size in store.volume.sizes("").items() if size == base_size]
+
+    save_base(folder)
+    brief = [*LORA, "steps.before=null", "steps.bench=null"]
+    run, undisturbed = [*brief, f"store={store.location}"], run_inline(*brief)
+    base_size = max(size for size, _ in undisturbed.records["model"].files.values())
+    failing(Loop, "_update", lambda loop, update, lr: update == 4, run)
+    main(["cache", "prune", "--store", store.location])
+    assert len(large_files()) == 1
+    move()
+    resumed, other = run_inline(*run), run_inline(*run, "seed=2", "checkpoint.every=0")
+    assert "going on from update 3" in resumed.records["train"].notes
+    assert resumed.records["train"].digest == undisturbed.records["train"].digest
+    main(["cache", "prune", "--store", store.location])
+    assert len(large_files()) == 1
+    move()
+    trained = fetch(other.result.steps["train"].path)
+    assert Checkpoint.open(trained).position.update == 4
+    main(["cache", "prune", "--models", "--store", store.location])
+    assert not large_files() and not store.volume.names("bases")
 
 
 def test_run_ids_resolve_anywhere_and_damage_is_never_served(store, move, monkeypatch, capsys):

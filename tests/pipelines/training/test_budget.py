@@ -8,7 +8,9 @@ import pytest
 import plait
 from plait.api.composition import App
 from plait.backends.memory import watch_host_peak
+from plait.backends.torch import traits as torch_traits
 from plait.errors import InputError
+from plait.pipelines.planning.costing import memory_check
 from plait.pipelines.planning.costing.memory_check import check_memory
 from plait.pipelines.planning.plan import compile_plan
 from tests.launching import TINY, run_inline, series, states
@@ -64,6 +66,43 @@ def test_a_strategy_is_offered_where_no_micro_batch_fits(gib, strategy):
     advice = re.findall(r"train\.\w+=\w+", re.search("it would fit with.*", refusal)[0])
     assert f"train.{strategy}" in advice
     assert plait.plan([*model, *advice], model="gpt")["model"]["memory"]["refusal"] is None
+
+
+@pytest.mark.parametrize("compiled", ["backend=xla", "train.compile=true"])
+def test_compiled_training_is_refused_beforehand_only_for_what_no_compiler_saves(compiled):
+    assert planned(*SMALL, room_for(5))["memory"]["refusal"]
+    assert planned(*SMALL, room_for(5), compiled)["memory"]["refusal"] is None
+    refusal = planned(*SMALL, "train.memory_gb=1e-5", compiled)["memory"]["refusal"]
+    assert "for its weights and optimizer state alone" in refusal
+
+
+def test_xla_is_asked_what_it_needs():
+    long = [*SMALL, "backend=xla", "model.context=64", "steps.bench=null"]
+    with pytest.raises(InputError, match=r"MiB by the compiler's account, but train\.memory_gb"):
+        run_inline(*long, "train.memory_gb=0.0005")
+
+
+def test_the_host_must_have_room_for_its_workers_checkpoints(monkeypatch):
+    large = [*SMALL, "backend=cuda", "model.width=2048", "model.layers=4", "train.workers=4"]
+    large += ["train.strategy=fsdp", "steps.bench=null"]
+    report = planned(*large)
+    # Each worker copies its quarter of the weights and of Adam's two moments.
+    assert report["memory"]["host"] == pytest.approx(3 * report["parameters"], rel=1e-3)
+    monkeypatch.setattr(memory_check, "host_capacity", lambda: 4 * GIB)
+    monkeypatch.setattr(torch_traits, "_gpu_capacity", lambda: 80 * GIB)
+    with pytest.raises(InputError, match=r"of the host's memory, but its part .* is 512\.0 MiB"):
+        check_memory(compile_plan(App().compose(large)), local=True)
+
+
+def test_a_model_that_only_fits_in_shards_must_be_scored_in_shards(monkeypatch):
+    large = [*SMALL, "backend=cuda", "model.width=2048", "model.layers=16", "train.workers=12"]
+    large += ["train.strategy=fsdp"]
+    monkeypatch.setattr(memory_check, "host_capacity", lambda: 64 * GIB)
+    monkeypatch.setattr(torch_traits, "_gpu_capacity", lambda: 2 * GIB)
+    with pytest.raises(InputError, match=r"(?s)steps\.bench .*bench\.strategy=fsdp"):
+        check_memory(compile_plan(App().compose(large)), local=True)
+    sharded = [*large, "bench.workers=2", "bench.strategy=fsdp"]
+    check_memory(compile_plan(App().compose(sharded)), local=True)
 
 
 def test_auto_takes_the_fewest_passes_that_fit_and_trains_to_the_same_loss():

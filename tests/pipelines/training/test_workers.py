@@ -1,14 +1,19 @@
 """Several workers against one, in plain processes. For Ray, see services/test_worker_groups.py."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file
+from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from plait.api.composition import App
 from plait.backends.choice import BackendChoice
 from plait.backends.parallel import Layout
 from plait.backends.process_group import ALONE
-from plait.backends.selection import open_backend, traits_of
+from plait.backends.selection import open_backend, open_learner, traits_of
 from plait.errors import CheckError, InputError
 from plait.ops import Init, State, op, registry
 from plait.ops.catalogue import objectives
@@ -36,6 +41,7 @@ GROUPS = [("cpu", 2), ("cpu", 3), ("xla", 2)]
 ELEMENTWISE = ["sgd", "adam", "adamw", "adamax", "adagrad", "adadelta", "rmsprop", "lion"]
 # Five rows divide evenly neither among the workers nor into their micro-batches.
 UNEVEN = [*TINY, "model.layers=2", "train.batch_size=5", "train.micro_batch_size=2"]
+SHARDED = ["train.strategy=fsdp", "train.activation_checkpointing=true", "bench.strategy=fsdp"]
 
 
 @pytest.fixture(scope="module")
@@ -211,9 +217,11 @@ def series(records, name):
     ("backend", "options"),
     [
         ("cpu", ["train.strategy=ddp"]),
-        ("cpu", ["train.strategy=fsdp", "train.activation_checkpointing=true"]),
+        ("cpu", SHARDED),
         ("xla", ["train.strategy=ddp"]),
-        ("xla", ["train.strategy=fsdp", "train.activation_checkpointing=true"]),
+        ("xla", SHARDED),
+        pytest.param("cpu", ["train.strategy=ddp", "train.compile=true"], marks=pytest.mark.long),
+        pytest.param("cpu", [*SHARDED, "train.compile=true"], marks=pytest.mark.long),
     ],
 )
 def test_a_run_on_two_workers_equals_one_on_one(pools, folder, backend, options):
@@ -229,6 +237,55 @@ def test_a_run_on_two_workers_equals_one_on_one(pools, folder, backend, options)
     for name in ("train/loss", "train/gradient_norm", "validation/loss"):
         assert series(two, name) == pytest.approx(series(one, name), abs=1e-5)
     assert two["bench"].metrics == pytest.approx(one["bench"].metrics, rel=1e-5)
+
+
+def gathered_in(group, task):
+    """The largest gather of each type, while training and while validating."""
+    largest, gather, whole = Counter(), torch.distributed.all_gather_single, DTensor.full_tensor
+
+    def gathering(output_tensor, input_tensor, **options):
+        largest[output_tensor.dtype] = max(largest[output_tensor.dtype], output_tensor.numel())
+        return gather(output_tensor, input_tensor, **options)
+
+    def scoring(tensor):
+        alive[found := whole(tensor)] = None
+        largest["alive"] = max(largest["alive"], sum(each.numel() for each in alive))
+        return found
+
+    alive = WeakIdKeyDictionary()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.distributed, "all_gather_single", gathering)
+        patch.setattr(DTensor, "full_tensor", scoring)
+        return work(group, task, ()), largest
+
+
+def test_fsdp_gathers_layers_in_bf16_and_never_the_whole_model(pools, folder):
+    mixed = [*UNEVEN, "train.precision=bf16", "train.workers=2", "train.steps=3"]
+    replicated = run(pools["cpu", 2], *mixed)
+    plan = compile_plan(App().compose([*mixed, "train.strategy=fsdp", "cache=false"]))
+    task = task_for(plan, "train", replicated, open_store(plan))
+    record, largest = pools["cpu", 2].run(gathered_in, task)[0]
+    expected = trained(folder, replicated)
+    assert largest[torch.bfloat16] == 12 * 16**2 > largest[torch.float32]
+    assert 0 < largest["alive"] < sum(array.size for array in expected.values()) / 4
+    assert_close(trained(folder, {"train": record}), expected)
+
+
+def resumed(group, stop):
+    """The variables after four updates, by a new learner from update `stop` on."""
+    backend, model = open_backend(BackendChoice()), stack()
+    update = build_update(model, OptimizerSpec())
+    arrays = model.initial_arrays(0) | update.graph.initial_arrays(0)
+    for part in (range(stop), range(stop, 4)):
+        learner = open_learner(backend, update, arrays, group=group)
+        for seed in part:
+            learner.step([{n: x[group.share(4)] for n, x in text(seed).items()}], 0.1, seed)
+        arrays = learner.snapshot()
+    return arrays
+
+
+def test_three_replicas_add_in_the_same_order_after_a_restart(pools):
+    assert_close(*(pools["cpu", 3].run(resumed, stop)[0] for stop in (0, 2)), tolerance=0)
 
 
 def test_two_workers_see_the_batches_of_a_mixture_that_one_does(pools, folder):

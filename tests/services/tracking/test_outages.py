@@ -16,6 +16,7 @@ from plait.services.tracking import client as client_module
 from plait.services.tracking import outages
 from plait.services.tracking.client import TIMEOUT_VARIABLE, open_client
 from tests.launching import TINY, run_inline, series
+from tests.pipelines.models.test_weights import LORA, save_base
 from tests.servers import faulty_proxy, mlflow_server
 
 RUN = [*TINY, "cluster=none"]
@@ -139,6 +140,18 @@ def test_each_model_stands_alone_and_one_that_points_to_another_still_loads(prox
     write_json(usage, read_json(usage) | {"weights": f"runs:/{second}/model"})
     (files(third) / "model.safetensors").unlink()
     assert continuation(f"runs:/{third}/model") == expected
+
+
+def test_a_sweep_uploads_its_best_trials_model_alone_with_its_base(proxy, server, folder):
+    save_base(folder)
+    sweep = plait.run([*LORA, "cluster=none", "optimizer.lr=1e-5,1e-2"], multirun=True)
+    best = min(sweep["trials"], key=lambda trial: trial["metrics"]["validation/loss"])
+    runs = [trial["run_id"] for trial in sweep["trials"]]
+    logged = [run for run in runs if list(server.artifacts.glob(f"*/{run}/artifacts/model"))]
+    assert logged == [best["run_id"]]
+    shutil.rmtree(folder / ".plait/store")
+    shutil.rmtree(folder / "base")
+    assert continuation(f"runs:/{best['run_id']}/model")
 
 
 def test_an_s3_artifact_root_without_boto3_is_refused_before_any_step(proxy, mlflow, monkeypatch):
