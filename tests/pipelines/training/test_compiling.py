@@ -22,11 +22,11 @@ LONG = "train.steps=1000000"
         (LONG, False, "sh", None),
         ("train.steps=5000", False, "sh", "too short"),
         ("train.steps=5000 model=llama", False, "sh", None),  # More of it is outside kernels.
-        ("train.steps=500 model=llama model.layers=40", False, "sh", None),
+        ("train.steps=2000 model=llama model.layers=8", False, "sh", None),
         (LONG, True, "sh", "differ in length"),
         (LONG, False, "no-such-compiler", "no C++ compiler"),
         (f"{LONG} experiment=mixtral", False, "sh", "cannot compile grouped_matmul"),
-        (f"{LONG} train.workers=2 train.strategy=fsdp", False, "sh", "fsdp is not supported"),
+        (f"{LONG} train.workers=2 train.strategy=fsdp", False, "sh", None),
         (f"{LONG} backend=metal", False, "sh", "not known to pay on metal"),
     ],
 )
