@@ -24,7 +24,8 @@ def starting_variables(planned: PlannedStep) -> dict[str, str]:
     """Read only as a process starts. Ray keeps such a process for tasks that ask for the same."""
     if not (planned.step.uses_backend and planned.setting.backend.device_kind == "cpu"):
         return {}
-    return unless_set(KEEP_FREED_MEMORY)
+    # Each step sets its own threads. With none set, Ray would call `torch.set_num_threads`.
+    return {**unless_set(KEEP_FREED_MEMORY), "OMP_NUM_THREADS": "1"}
 
 
 def compile_caches() -> dict[str, str]:

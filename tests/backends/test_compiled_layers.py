@@ -71,7 +71,11 @@ def two_threads():
 
 @pytest.mark.long
 @pytest.mark.skipif(not shutil.which("g++"), reason="compiling for the host needs g++")
-def test_compiled_threads_add_up_a_lookup_s_gradient_in_one_order(two_threads):
+def test_compiled_threads_add_up_a_lookup_s_gradient_in_one_order(
+    two_threads, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+
     def model(tokens, targets):
         x = T.tanh(T.take(parameter("table", (7, 64), Init(std=1.0)), tokens))
         return {"loss": objectives.language_model(x, targets).loss}
@@ -81,6 +85,9 @@ def test_compiled_threads_add_up_a_lookup_s_gradient_in_one_order(two_threads):
     batch = text(0, lengths=[4096] * 16)
     first, *again = (learner.accumulate([batch], 0)[0]["gradient.table"] for _ in range(8))
     assert all(np.array_equal(first, gradient) for gradient in again)
+    # On a busy machine the threads may never meet, so the generated code is read too.
+    kernels = [file.read_text() for file in tmp_path.rglob("*.cpp")]
+    assert kernels and not any("atomic_add" in kernel for kernel in kernels)
 
 
 @pytest.mark.slow
