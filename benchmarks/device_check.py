@@ -28,8 +28,8 @@ EXPERIMENTS = (
     "mixtral", "llama", "digits", "digits_vit", "audio", "hawkes", "quickstart", "diffusion",
     "digits_hebbian", "digits_lbfgs",
 )  # fmt: skip
-RANDOM = ("diffusion",)
-"""Each device draws its own numbers, so these need only finish."""
+RANDOM = ("diffusion", "hawkes")
+"""Each device draws its own noise or simulated data, so these need only finish."""
 SHORT = "train.steps=4 train.eval_every=0"
 CHAR_LM = "experiment=char_lm train.steps=20 train.eval_every=0 data.validation_fraction=0.005"
 DOCUMENTED_LOSS, LOSS_SPREAD = 1.894, 0.02
