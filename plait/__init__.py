@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from plait.pipelines.context import Context
     from plait.pipelines.data.task import PerToken, Task, task
     from plait.pipelines.metrics.metric import Mean, Metric, metric
+    from plait.pipelines.models.folder import weights_of
     from plait.pipelines.step import Step, step
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "run",
     "step",
     "task",
+    "weights_of",
 ]
 
 _HOMES = {
@@ -49,6 +51,7 @@ _HOMES = {
     "plait.pipelines.context": ("Context",),
     "plait.pipelines.metrics.metric": ("Mean", "Metric", "metric"),
     "plait.pipelines.data.task": ("PerToken", "Task", "task"),
+    "plait.pipelines.models.folder": ("weights_of",),
     "plait.pipelines.step": ("Step", "step"),
 }
 
