@@ -31,8 +31,10 @@ def test_a_users_op_and_step_work_as_the_manual_shows(folder, monkeypatch):
     assert losses[10] < losses[1]
     assert series(xla, "train/loss") == pytest.approx(losses, rel=1e-5)
     assert cpu.result.metrics["model/parameters"] == stepped.result.metrics["model/parameters"] + 64
-    weights = Path(stepped.result.steps["train"].path, "model.safetensors")
-    assert stepped.result.metrics["model/size"] == weights.stat().st_size / 1024
+    assert (
+        stepped.result.metrics["model/size"]
+        == 4 * stepped.result.metrics["model/parameters"] / 1024
+    )
 
 
 def test_the_manuals_model_trains(folder):

@@ -43,7 +43,7 @@ class Evaluate(Step):
     What the model was trained on is left out or, if that is most of it, named `trained_on/NAME`.
     """
 
-    version = 3
+    version = 4
     uses_backend = True
 
     split: str = VALIDATION

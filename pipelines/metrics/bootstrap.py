@@ -45,6 +45,12 @@ def interval(statistic: Statistic, rows: np.ndarray, seed: int = 0) -> Interval:
     return _middle([statistic(_resampled(rows, draw)) for _ in range(_FOR_AN_INTERVAL)])
 
 
+def unanimous(share: float, examples: int) -> Interval:
+    """For a share of 0 or 1, which no resample varies: Clopper and Pearson's exact interval."""
+    bound = ((1 - LEVEL) / 2) ** (1 / examples)
+    return Interval(bound, 1.0) if share else Interval(0.0, 1 - bound)
+
+
 def paired_gap(statistic: Statistic, first: np.ndarray, second: np.ndarray, seed: int = 0) -> Gap:
     """For two runs' scores of the same examples, in the same order.
 

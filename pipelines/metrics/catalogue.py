@@ -29,6 +29,7 @@ class Accuracy(Mean):
     """The share of targets that were predicted, as the model's objective counts them."""
 
     goal, reads = "max", ("accuracy.sum", "accuracy.count")
+    is_share = True
 
 
 @metric("f1")

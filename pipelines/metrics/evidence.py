@@ -53,7 +53,9 @@ class Evidence:
             metric = self.metric(name)
             if metric and metric.has_interval and len(rows) > 1:
                 low, high = bootstrap.interval(metric.statistic, rows)
-                if math.isfinite(low + high):
+                if metric.is_share and low == high and low in (0, 1):
+                    low, high = bootstrap.unanimous(low, int(np.count_nonzero(rows[:, 1])))
+                if math.isfinite(low + high) and low < high:
                     found |= {f"{_INTERVAL}/{name}_low": low, f"{_INTERVAL}/{name}_high": high}
         return found
 

@@ -34,6 +34,8 @@ class Metric:
     detail_names: tuple[str, ...] = ()
     """The names that `details` gives, up to the first slash."""
     has_interval = True
+    is_share = False
+    """Whether it is the share of targets that are right."""
     per_token = True
     """Whether a language model's value is counted in the tokens of its own tokenizer."""
     has_bits_per_byte = False

@@ -6,6 +6,7 @@ from scipy import stats
 from sklearn.metrics import f1_score
 
 from plait.pipelines.metrics import bootstrap
+from plait.pipelines.metrics.evidence import Evidence
 from plait.pipelines.metrics.metric import find_metric
 
 ratio, perplexity, macro_f1 = (find_metric(id).statistic for id in ("accuracy", "perplexity", "f1"))
@@ -73,3 +74,11 @@ def test_pairing_finds_a_small_steady_gain_that_separate_resampling_cannot():
         slack = 4 * 2**0.5 * 0.042 * expected.standard_error
         assert found.interval == pytest.approx(tuple(expected.confidence_interval), abs=slack)
         assert found.exceeds_noise == paired
+
+
+@pytest.mark.parametrize("right", [0, 20])
+def test_an_accuracy_that_no_resample_varies_has_the_exact_interval(right):
+    rows = {"accuracy": hits(np.full(20, right / 20)), "perplexity": hits(np.ones(20))}
+    found = Evidence("test", rows, {name: (name, None) for name in rows}, "").intervals()
+    assert list(found) == ["interval/accuracy_low", "interval/accuracy_high"]
+    assert list(found.values()) == pytest.approx(stats.binomtest(right, 20).proportion_ci())
