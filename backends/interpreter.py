@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from plait.backends.layers import layer_spans
 from plait.errors import InputError
 from plait.ops.graph import Block, Graph, Node, nodes
 from plait.ops.sizes import Symbolic, evaluate, show
@@ -19,6 +18,10 @@ from plait.ops.value import Value
 Array: TypeAlias = Any
 """A framework's own tensor."""
 Lowerings: TypeAlias = Mapping[str, Callable[..., Any]]
+Column: TypeAlias = tuple[Value, ...]
+"""The same value in each of several equal layers."""
+Slot: TypeAlias = Value | Column
+"""What one array stands for. A column's is a stack, with a leading axis for the layers."""
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -47,8 +50,8 @@ class Instruction:
 
     function: Callable[..., Any]
     """Takes the frame and the inputs. Gives an array, or a sequence with one for each output."""
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
+    inputs: tuple[Slot, ...]
+    outputs: tuple[Slot, ...]
 
 
 class Routine:
@@ -56,9 +59,9 @@ class Routine:
 
     def __init__(
         self,
-        arguments: Sequence[Value],
+        arguments: Sequence[Slot],
         instructions: Sequence[Instruction],
-        results: Sequence[Value],
+        results: Sequence[Slot],
     ) -> None:
         self.arguments, self.results = tuple(arguments), tuple(results)
         live = set(results)
@@ -88,21 +91,11 @@ def routine(block: Block, lowerings: Lowerings) -> Routine:
 
 
 def program(
-    lowered: Graph,
-    lowerings: Lowerings,
-    around_layer: Callable[[Routine], Callable[..., Any]] | None = None,
-    device: Any = None,
+    lowered: Graph, lowerings: Lowerings, device: Any = None
 ) -> Callable[..., tuple[Array, ...]]:
     """A function from arrays by name and a random key to the arrays of `lowered.results`."""
     sources = lowered.sources
-    instructions = []
-    for part in layer_spans(nodes(lowered.body), lowered.results, lowered.layers):
-        own = [instruction(node, lowerings) for node in part.body]
-        if around_layer and part.layer:
-            layer = around_layer(Routine(part.arguments, own, part.results))
-            own = [Instruction(layer, part.arguments, part.results)]
-        instructions += own
-    run = Routine(tuple(sources.values()), instructions, lowered.results)
+    run = routine(Block(tuple(sources.values()), lowered.body, lowered.results), lowerings)
 
     def function(arrays: Mapping[str, Array], key: Array = None) -> tuple[Array, ...]:
         frame = Frame(bind_sizes(lowered.inputs, arrays), device, key)

@@ -112,6 +112,11 @@ def canonical(block: Block) -> str:
     return repr(_describe(block))
 
 
+def signature(node: Node) -> tuple[str, str]:
+    """The same for nodes that compute the same function of their inputs."""
+    return node.operation.name, _attributes(node)
+
+
 def _attributes(node: Node) -> str:
     # As text, so that 0.0, -0.0 and False are told apart, and NaN equals itself.
     return repr([(key, _describe(value)) for key, value in sorted(node.attributes.items())])

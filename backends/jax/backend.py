@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,10 +14,13 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
-from plait.backends.functional import FunctionalBackend, Pure
-from plait.backends.interface import Gradient, Result
-from plait.backends.interpreter import Frame, Routine, program
-from plait.backends.jax.primitives import PRIMITIVES
+from plait.backends.functional import FunctionalBackend, Pure, random_key
+from plait.backends.interface import Executable, Gradient, Result
+from plait.backends.interpreter import Frame, bind_sizes
+from plait.backends.jax.learner import StackedLearner
+from plait.backends.jax.pieces import in_pieces
+from plait.backends.jax.program import stacked_program
+from plait.backends.jax.stacks import as_stacked, is_stack, taken
 from plait.backends.learner import Learner
 from plait.backends.process_group import ProcessGroup
 from plait.backends.traits import Traits
@@ -82,23 +85,46 @@ class JaxBackend(FunctionalBackend):
         jitted = jax.jit(function, donate_argnums=(0,) if donate else (), compiler_options=exact)
         return self.settings()(jitted)
 
+    def load(self, lowered: Graph, gradient: Gradient | None = None) -> Executable:
+        """Its arrays may be members of stacks, as a learner's `weights` are."""
+        pieces = None if gradient else in_pieces(lowered, self.stage)
+        whole, names = super().load(lowered, gradient), tuple(lowered.sources)
+
+        def execute(arrays: Mapping[str, Any], seed: int) -> Result:
+            if not pieces:
+                return whole(arrays, seed)
+            frame = Frame(bind_sizes(lowered.inputs, arrays), key=self.place(random_key(seed)))
+            results = pieces(frame, *[arrays[name] for name in names])
+            return Result.of(lowered, [taken(array) for array in results])
+
+        return execute
+
+    def open_learner(self, update: Update, arrays: Arrays, **options: bool) -> Learner:
+        if update.search:  # It reads and writes every weight by name.
+            return super().open_learner(update, arrays, **options)
+        learner = StackedLearner(self, update, arrays, **options)
+        learner.stack(self.stage(self._stacked))
+        return learner
+
+    def _stacked(self, members: Sequence[Array]) -> Array:
+        return jnp.stack(members)
+
     def pure(self, lowered: Graph, gradient: Gradient | None = None) -> Pure:
-        run = program(lowered, PRIMITIVES, _recomputed if gradient and gradient.recompute else None)
-
-        def evaluate(arrays: Mapping[str, Array], key: Array) -> Result:
-            return Result.of(lowered, run(arrays, key))
-
+        wrt, recompute = (gradient.wrt, gradient.recompute) if gradient else ((), False)
+        run = stacked_program(lowered, wrt, recompute=recompute)
         if gradient is None:
-            return evaluate
+            return lambda arrays, key: run(as_stacked(arrays), key)
 
-        def differentiate(arrays: Mapping[str, Array], key: Array) -> Result:
+        def differentiate(given: Mapping[str, Array], key: Array) -> Result:
             def total(leaves: dict[str, Array]) -> tuple[Array, Result]:
-                result = evaluate({**arrays, **leaves}, key)
+                result = run(arrays | leaves, key)
                 return result.outputs[gradient.of].sum(), result
 
-            found, result = jax.grad(total, has_aux=True)({n: arrays[n] for n in gradient.wrt})
+            arrays = as_stacked(given)
+            names = dict.fromkeys(map(arrays.layout.holder, wrt))
+            found, result = jax.grad(total, has_aux=True)({n: arrays.held[n] for n in names})
             # For a complex input, JAX's gradient is the conjugate of PyTorch's.
-            return result._replace(gradients={name: found[name].conj() for name in gradient.wrt})
+            return result._replace(gradients={name: found[name].conj() for name in names})
 
         return differentiate
 
@@ -127,23 +153,33 @@ class ShardedBackend(JaxBackend):
         with self.settings():
             return super().fetch(array if array.is_fully_replicated else self._gathered(array))
 
+    def load(self, lowered: Graph, gradient: Gradient | None = None) -> Executable:
+        execute = super().load(lowered, gradient)
+        split = self.stage(partial(jax.tree.map, self._by_rows))
+        return lambda arrays, seed: execute({**arrays, **split(_batch(lowered, arrays))}, seed)
+
     def pure(self, lowered: Graph, gradient: Gradient | None = None) -> Pure:
         evaluate = super().pure(lowered, gradient)
-        batched = [
-            name
-            for name, value in lowered.inputs.items()
-            if value.ndim and isinstance(value.shape[0], Symbolic)
-        ]
 
         def sharded(arrays: Mapping[str, Array], key: Array) -> Result:
-            rows = {name: self._by_rows(arrays[name]) for name in batched}
-            result: Result = jax.tree.map(
-                lambda x: lax.with_sharding_constraint(x, self._sharding(x)),
-                evaluate({**arrays, **rows}, key),
-            )
-            return result
+            rows = jax.tree.map(self._by_rows, _batch(lowered, arrays))
+            outputs, updates, checks, gradients = evaluate(as_stacked(arrays) | rows, key)
+            checks = tuple(map(self._split, checks))
+            return Result(self._each(outputs), self._each(updates), checks, self._each(gradients))
 
         return sharded
+
+    def _stacked(self, members: Sequence[Array]) -> Array:
+        return self._split(jnp.stack(members), stack=True)
+
+    def _each(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        return {name: self._split(x, stack=is_stack(name)) for name, x in arrays.items()}
+
+    def _split(self, x: Array, *, stack: bool = False) -> Any:
+        """A stack is split as each of its members is, since a scan reads one at a time."""
+        member = jax.ShapeDtypeStruct(x.shape[stack:], x.dtype)
+        spec = PartitionSpec(*[None] * stack, *self._sharding(member).spec)
+        return lax.with_sharding_constraint(x, NamedSharding(self._mesh, spec))
 
     def _by_rows(self, x: Array) -> Any:
         """Whole if they do not divide: XLA aborts on a scatter of unevenly split int64 indices."""
@@ -157,6 +193,14 @@ class ShardedBackend(JaxBackend):
         return split_along(self._mesh, axes[0] if split else None)
 
 
+def _batch(graph: Graph, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """The inputs that have a row for each example."""
+    inputs = graph.inputs.items()
+    return {
+        n: arrays[n] for n, value in inputs if value.ndim and isinstance(value.shape[0], Symbolic)
+    }
+
+
 def worker_mesh(kind: str) -> Mesh:
     devices = [jax.local_devices(rank, kind)[0] for rank in range(jax.process_count(kind))]
     return Mesh(np.array(devices), (_AXIS,))
@@ -165,16 +209,3 @@ def worker_mesh(kind: str) -> Mesh:
 def split_along(mesh: Mesh, axis: int | None) -> NamedSharding:
     spec = () if axis is None else (*[None] * axis, _AXIS)
     return NamedSharding(mesh, PartitionSpec(*spec))
-
-
-def _recomputed(layer: Routine) -> Callable[..., tuple[Array, ...]]:
-    def run(frame: Frame, *arguments: Array) -> tuple[Array, ...]:
-        def pure(key: Array, *given: Array) -> tuple[Array, tuple[Array, ...]]:
-            inner = replace(frame, key=key)
-            results = layer(inner, *given)
-            return inner.key, results
-
-        frame.key, results = jax.checkpoint(pure)(frame.key, *arguments)
-        return tuple(results)
-
-    return run

@@ -14,7 +14,7 @@ def structures(name, **settings):
     return [span.structure for span in spans if span.layer]
 
 
-@pytest.mark.parametrize("name", ["gpt", "llama", "mixtral"])
+@pytest.mark.parametrize("name", ["gpt", "llama", "bert"])
 def test_a_templates_layers_are_equal_until_a_setting_differs(name):
     first, second, third = structures(name, dropout=0.1)
     assert first == second == third
