@@ -35,11 +35,11 @@ def explain(traits: Traits, body: Iterable[Node | Call]) -> list[KernelChoice]:
 
 
 def explain_update(traits: Traits, update: Update) -> list[KernelChoice]:
-    fused = bool(traits.kernels) and traits.updates_in_place(update)
+    fused = not traits.always_compiled and traits.updates_in_place(update)
     why = "every weight follows a rule that it fuses" if fused else "not every rule is fused"
     runs: Runs = "kernel" if fused else "expansion"
     rules = Counter(rule.op.id for rule in update.rules.values())
-    why = why if traits.kernels else _no_kernel(traits)
+    why = _no_kernel(traits) if traits.always_compiled else why
     return [KernelChoice(op, runs, why, count, "optimizer") for op, count in rules.items()]
 
 
@@ -57,6 +57,6 @@ def _verdicts(traits: Traits, body: Iterable[Node | Call]) -> Iterator[tuple[Cal
 
 
 def _no_kernel(traits: Traits) -> str:
-    if traits.kernels:
-        return f"the {traits.name} backend has no kernel for it"
-    return f"the {traits.name} backend leaves fusing to its compiler"
+    if traits.always_compiled:
+        return f"the {traits.name} backend leaves fusing to its compiler"
+    return f"the {traits.name} backend has no kernel for it"

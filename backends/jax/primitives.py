@@ -19,13 +19,17 @@ _EXACT = lax.Precision.HIGHEST
 _HALF = (jnp.bfloat16, jnp.float16)
 
 
+def next_key(frame: Frame) -> Array:
+    # Threefry is a cipher, so consecutive keys give unrelated streams. Splitting the key
+    # instead would double what XLA has to compile for each draw.
+    frame.key = frame.key + jnp.array([1, 0], "uint32")
+    return jax.random.wrap_key_data(frame.key, impl="threefry2x32")
+
+
 def _draw(sample: Callable[..., Array]) -> Callable[..., Array]:
     @framed
     def lowering(frame: Frame, *, shape: tuple[int, ...], dtype: str) -> Array:
-        # Threefry is a cipher, so consecutive keys give unrelated streams. Splitting the key
-        # instead would double what XLA has to compile for each draw.
-        frame.key = frame.key + jnp.array([1, 0], "uint32")
-        return sample(jax.random.wrap_key_data(frame.key, impl="threefry2x32"), shape, dtype)
+        return sample(next_key(frame), shape, dtype)
 
     return lowering
 
@@ -38,13 +42,13 @@ def _cast(x: Array, *, dtype: str) -> Array:
     return x.astype(dtype)
 
 
-def _wide(x: Array) -> Array:
+def wide(x: Array) -> Array:
     return x.astype("float32") if x.dtype in _HALF else x
 
 
 def _broadcast(x: Array, *, shape: tuple[int, ...]) -> Array:
     """By way of float32, since its gradient is a sum, which XLA keeps in the tensor's own type."""
-    return x if x.shape == tuple(shape) else jnp.broadcast_to(_wide(x), shape).astype(x.dtype)
+    return x if x.shape == tuple(shape) else jnp.broadcast_to(wide(x), shape).astype(x.dtype)
 
 
 def _broadcasting(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -206,8 +210,8 @@ PRIMITIVES: Lowerings = {name: getattr(jnp, name) for name in _SAME_NAME} | {
     "sum": lambda x, *, dims: x.sum(dims),
     "prod": lambda x, *, dims: x.prod(dims),
     # The gradient counts the ties, in the type that it is given.
-    "max": lambda x, *, dims: _wide(x).max(dims).astype(x.dtype),
-    "min": lambda x, *, dims: _wide(x).min(dims).astype(x.dtype),
+    "max": lambda x, *, dims: wide(x).max(dims).astype(x.dtype),
+    "min": lambda x, *, dims: wide(x).min(dims).astype(x.dtype),
     "argmax": lambda x, *, dim: x.argmax(dim),
     "cumsum": lambda x, *, dim: x.cumsum(dim),
     "argsort": lambda x, *, dim: jnp.argsort(lax.stop_gradient(x), dim, stable=True),

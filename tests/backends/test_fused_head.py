@@ -41,6 +41,8 @@ BATCH = {"tokens": np.abs(TARGETS), "targets": TARGETS, "mask": TARGETS >= 0}
 @pytest.fixture(autouse=True)
 def several_chunks(monkeypatch):
     monkeypatch.setattr(Head, "chunk_rows", lambda self, classes: 4)
+    if "xla:cpu" in FUSING:
+        monkeypatch.setattr("plait.backends.jax.head.head_chunks", lambda n, _: (-(-n // 4), 4))
 
 
 def fused_nodes(graph, backend=CPU):

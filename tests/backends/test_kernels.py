@@ -36,7 +36,9 @@ def called(id, source):
     return example_case(declared, examples(declared)[0])
 
 
-@pytest.mark.parametrize(("framework", "label"), [("torch", "cpu"), ("mlx", "metal:cpu")])
+@pytest.mark.parametrize(
+    ("framework", "label"), [("torch", "cpu"), ("jax", "xla:cpu"), ("mlx", "metal:cpu")]
+)
 def test_what_is_declared_is_implemented(framework, label):
     pytest.importorskip(framework)
     implemented = importlib.import_module(f"plait.backends.{framework}.kernels").KERNELS
@@ -78,6 +80,7 @@ OUTSIDE = [
     ("cpu", "math.layernorm", "integers(9, 2, 4)"),
     ("cpu", "projection.linear", "integers(9, 2, 4), out_features=2"),
     ("cpu", "train.loss.cross_entropy", "normal(2, 3), probabilities(2, 3)"),
+    ("xla:cpu", "attention.sdpa", qkv(batch=1)),
     ("metal:cpu", "attention.sdpa", qkv(batch=1)),
     ("metal:cpu", "attention.sdpa", f"{qkv(keys=2)}, causal=True"),
     ("metal:cpu", "attention.sdpa", f"{qkv()}, integers(2, 3, 3) > 0"),

@@ -179,7 +179,8 @@ def test_lowering_says_what_runs_and_why(capsys):
     assert metal["attention.sdpa"] == ("expansion", 2, "MLX's attention has no dropout")
     assert "math.softmax" in metal
     assert main(["plan", "--model", "gpt", "--lowering", "backend=xla"]) == 0
-    assert " kernel " not in capsys.readouterr().out
+    (kernel,) = (line for line in capsys.readouterr().out.splitlines() if " kernel " in line)
+    assert "attention.sdpa" in kernel
 
 
 class Page(HTMLParser):
