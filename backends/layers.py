@@ -70,6 +70,9 @@ def hoisted_spans(
             read = {value for node in span.body for value in node.inputs}
             # The next layer reads a layer's output. Only what is common has more readers.
             common.update(v for v in span.results if span.layer and v in read and readers[v] > 1)
+            # Such as the verdict of a check that always holds, which the layer does not read.
+            constants = (node.outputs[0] for node in span.body if not (node.inputs or node.random))
+            common.update(set(span.results).intersection(constants) if span.layer else ())
         hoisted = dict.fromkeys(live_nodes(run, common))
         if any(node.random for node in hoisted):
             hoisted = {}
