@@ -25,8 +25,10 @@ def request_for(
         share = min(int(cpus // (max(concurrent_steps, 1) * workers)), _MOST_CPUS)
         fitting = (n for n in range(share, 1, -1) if room_for({"CPU": n}, nodes) >= workers)
         request["CPU"] = next(fitting, 1)
-        if backend.device_kind != "cpu":
-            request[backend.device_kind.upper()] = 1
+        if backend.device_kind == "gpu":
+            request["GPU"] = 1
+        elif backend.device_kind == "tpu":  # One process uses all the chips of its host.
+            request["TPU"] = max([1, *(node.get("TPU", 0) for node in nodes)])
     given = {"CPU": asked.cpus, "GPU": asked.gpus, "memory": asked.memory_gb, **asked.custom}
     request |= {name: amount for name, amount in given.items() if amount is not None}
     if "memory" in request:

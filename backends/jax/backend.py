@@ -47,6 +47,7 @@ class JaxBackend(FunctionalBackend):
                 hint="check the driver and JAX_PLATFORMS, or set backend.device=cpu",
             ) from None
         self.traits, self.device = traits, self.target.device_kind
+        self.devices = [self.target]
 
     @contextmanager
     def settings(self) -> Iterator[None]:
@@ -70,12 +71,12 @@ class JaxBackend(FunctionalBackend):
     def capacity(self) -> int:
         if self.traits.host_memory:
             return super().capacity()
-        return self.target.memory_stats()["bytes_limit"]
+        return sum(device.memory_stats()["bytes_limit"] for device in self.devices)
 
     def watch_peak(self) -> Callable[[], int]:
         if self.traits.host_memory:
             return super().watch_peak()
-        return lambda: self.target.memory_stats()["peak_bytes_in_use"]
+        return lambda: sum(device.memory_stats()["peak_bytes_in_use"] for device in self.devices)
 
     def stage(
         self, function: Callable[..., Any], *, donate: bool = False, compiled: bool = True
@@ -130,7 +131,9 @@ class JaxBackend(FunctionalBackend):
 
 
 class ShardedBackend(JaxBackend):
-    """One device of each process, as one. Every process makes the same calls with the same data.
+    """Several devices as one: all of a lone process's, or else one of each process.
+
+    Every process makes the same calls with the same data.
 
     Weights, gradients and optimizer state are split along an axis, and a batch by its rows. XLA
     works out the collectives, so a graph means just what it does on one device.
@@ -138,7 +141,12 @@ class ShardedBackend(JaxBackend):
 
     def __init__(self, traits: Traits) -> None:
         super().__init__(traits)
-        self._mesh = worker_mesh(traits.device)
+        if jax.process_count(traits.device) > 1:
+            self._mesh = worker_mesh(traits.device)
+        else:
+            self.devices = jax.local_devices(backend=traits.device)
+            self._mesh = Mesh(np.array(self.devices), (_AXIS,))
+            self.device = f"{len(self.devices)} x {self.device}"
         self._whole = split_along(self._mesh, None)
         self._gathered = jax.jit(lambda array: array, out_shardings=self._whole)
 
@@ -193,12 +201,17 @@ class ShardedBackend(JaxBackend):
         return split_along(self._mesh, axes[0] if split else None)
 
 
+def open_jax(traits: Traits) -> JaxBackend:
+    """A lone process takes all the devices that it sees. A worker among others takes one."""
+    single = JaxBackend(traits)
+    alone = jax.process_count(traits.device) == 1
+    return ShardedBackend(traits) if alone and jax.device_count(traits.device) > 1 else single
+
+
 def _batch(graph: Graph, arrays: Mapping[str, Array]) -> dict[str, Array]:
     """The inputs that have a row for each example."""
-    inputs = graph.inputs.items()
-    return {
-        n: arrays[n] for n, value in inputs if value.ndim and isinstance(value.shape[0], Symbolic)
-    }
+    first = {name: value.shape[0] for name, value in graph.inputs.items() if value.ndim}
+    return {n: arrays[n] for n, size in first.items() if isinstance(size, Symbolic) and n in arrays}
 
 
 def worker_mesh(kind: str) -> Mesh:

@@ -103,7 +103,7 @@ def jax_traits(device: str) -> Traits:
         version=3,
         require=partial(_require, device),
         before_import=partial(_leave_accelerators_alone, device),
-        backend_class="plait.backends.jax.backend:JaxBackend",
+        backend_class="plait.backends.jax.backend:open_jax",
         process_group_class=None if device == "tpu" else _PROCESS_GROUP,
         host_memory=device == "cpu",
         compiler_shards=True,
