@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 
 import jax
@@ -80,7 +79,16 @@ def _atan2(y: Array, x: Array) -> Array:
     return jnp.arctan2(y, x)
 
 
+def _sliceable(x: Array, dim: int) -> Array:
+    """Where each device has one element of an axis, XLA takes a slice of it for the whole array.
+
+    That is, in whatever else reads the array on every device. The barrier leaves no other reader.
+    """
+    return lax.optimization_barrier(x) if 1 < x.shape[dim] <= jax.device_count() else x
+
+
 def _slice(x: Array, *, dim: int, start: int, size: int, step: int) -> Array:
+    x = _sliceable(x, dim)
     return lax.slice_in_dim(x, start, start + max((size - 1) * step + 1, 0), step, dim)
 
 
@@ -201,8 +209,8 @@ PRIMITIVES: Lowerings = {name: getattr(jnp, name) for name in _SAME_NAME} | {
     "permute": lambda x, *, order: x.transpose(order),
     "broadcast": _broadcast,
     "slice": _slice,
-    "concat": lambda *parts, dim: jnp.concatenate(parts, dim),
-    "split": lambda x, *, dim, sizes: jnp.split(x, list(accumulate(sizes[:-1])), dim),
+    "concat": lambda *parts, dim: _sliceable(jnp.concatenate(parts, dim), dim),  # For its gradient.
+    "split": lambda x, *, dim, sizes: lax.split(_sliceable(x, dim), sizes, dim),
     "take": lambda x, index, *, dim: jnp.take(x, index, dim, mode="clip"),
     "take_along": lambda x, index, *, dim: jnp.take_along_axis(x, index, dim, mode="clip"),
     "scatter_add": lambda x, index, updates, *, dim: x.at[_along(index, dim)].add(updates),

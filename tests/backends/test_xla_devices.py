@@ -8,16 +8,18 @@ import numpy as np
 import pytest
 
 from plait.backends.choice import BackendChoice
-from plait.backends.parity import differences
+from plait.backends.parity import differences, disagreements
 from plait.backends.selection import open_backend
+from tests.backends.corners import CORNERS
 from tests.backends.training import learner_for, text, train
 from tests.templates import model_of
 
 pytest.importorskip("jax")
 
 
-@pytest.fixture
-def on_four_devices(monkeypatch):
+@pytest.fixture(scope="module")
+def on_four_devices():
+    monkeypatch = pytest.MonkeyPatch()
     flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count=4"
     monkeypatch.setenv("XLA_FLAGS", flags)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -53,3 +55,15 @@ def test_xla_divides_the_weights_among_its_devices_and_trains_as_on_one(on_four_
     found, device, share = on_four_devices(trained, "xla", *job)
     assert device == "4 x cpu" and share < 0.3
     assert not list(differences(found, trained("cpu", *job)[0]))
+
+
+def wrong_corners():
+    xla, cpu = (open_backend(BackendChoice(name=name)) for name in ("xla", "cpu"))
+    return [
+        f"{case.name}: {problem}" for case in CORNERS for problem in disagreements(case, xla, cpu)
+    ]
+
+
+@pytest.mark.long
+def test_xla_primitives_agree_at_the_corners_when_their_inputs_are_divided(on_four_devices):
+    assert not on_four_devices(wrong_corners)
