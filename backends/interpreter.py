@@ -18,10 +18,8 @@ from plait.ops.value import Value
 Array: TypeAlias = Any
 """A framework's own tensor."""
 Lowerings: TypeAlias = Mapping[str, Callable[..., Any]]
-Column: TypeAlias = tuple[Value, ...]
-"""The same value in each of several equal layers."""
-Slot: TypeAlias = Value | Column
-"""What one array stands for. A column's is a stack, with a leading axis for the layers."""
+Slot: TypeAlias = Any
+"""What one array stands for: a `Value`, or a tuple of them where the array is their stack."""
 F = TypeVar("F", bound=Callable[..., Any])
 
 

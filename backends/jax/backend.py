@@ -15,17 +15,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from plait.backends.functional import FunctionalBackend, Pure, random_key
-from plait.backends.interface import Executable, Gradient, Result
+from plait.backends.interface import Executable, Gradient, Result, Shard
 from plait.backends.interpreter import Frame, bind_sizes
 from plait.backends.jax.learner import StackedLearner
 from plait.backends.jax.pieces import in_pieces
 from plait.backends.jax.program import stacked_program
-from plait.backends.jax.stacks import as_stacked, is_stack, taken
+from plait.backends.jax.stacks import Member, as_stacked, is_stack, taken
 from plait.backends.learner import Learner
-from plait.backends.process_group import ProcessGroup
 from plait.backends.traits import Traits
 from plait.errors import InputError
-from plait.ops.graph import Arrays, Graph
+from plait.ops.graph import Graph
+from plait.ops.lazy import Weight
 from plait.ops.sizes import Symbolic
 from plait.ops.update import Update
 
@@ -60,13 +60,13 @@ class JaxBackend(FunctionalBackend):
         with self.settings():
             return jax.device_put(np.array(array, dtype and jnp.dtype(dtype)), self.target)
 
-    def fetch(self, array: Array) -> NDArray[Any]:
-        return np.array(array, np.float32 if array.dtype == jnp.bfloat16 else None)
+    def full(self, shape: tuple[int, ...], value: complex, dtype: str) -> Array:
+        with self.settings():
+            return jnp.full(shape, value, dtype, device=self.target)
 
-    def open_sharded_learner(
-        self, update: Update, arrays: Arrays, group: ProcessGroup, *, recompute: bool
-    ) -> Learner:
-        return ShardedBackend(self.traits).open_learner(update, arrays, recompute=recompute)
+    def fetch(self, array: Array | Member) -> NDArray[Any]:
+        array = taken(array)
+        return np.array(array, np.float32 if array.dtype == jnp.bfloat16 else None)
 
     def capacity(self) -> int:
         if self.traits.host_memory:
@@ -87,7 +87,7 @@ class JaxBackend(FunctionalBackend):
         return self.settings()(jitted)
 
     def load(self, lowered: Graph, gradient: Gradient | None = None) -> Executable:
-        """Its arrays may be members of stacks, as a learner's `weights` are."""
+        """Its arrays may be members of stacks, as a learner's `state` is."""
         pieces = None if gradient else in_pieces(lowered, self.stage)
         whole, names = super().load(lowered, gradient), tuple(lowered.sources)
 
@@ -100,7 +100,9 @@ class JaxBackend(FunctionalBackend):
 
         return execute
 
-    def open_learner(self, update: Update, arrays: Arrays, **options: bool) -> Learner:
+    def open_learner(
+        self, update: Update, arrays: Mapping[str, Weight], **options: bool
+    ) -> Learner:
         if update.search:  # It reads and writes every weight by name.
             return super().open_learner(update, arrays, **options)
         learner = StackedLearner(self, update, arrays, **options)
@@ -109,6 +111,12 @@ class JaxBackend(FunctionalBackend):
 
     def _stacked(self, members: Sequence[Array]) -> Array:
         return jnp.stack(members)
+
+    def memory_of(self, staged: Callable[..., Any], *arguments: Any) -> int:
+        with self.settings():
+            sizes = vars(staged)["__wrapped__"].lower(*arguments).compile().memory_analysis()
+        held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+        return (held + sizes.temp_size_in_bytes) * len(self.devices)
 
     def pure(self, lowered: Graph, gradient: Gradient | None = None) -> Pure:
         wrt, recompute = (gradient.wrt, gradient.recompute) if gradient else ((), False)
@@ -133,10 +141,9 @@ class JaxBackend(FunctionalBackend):
 class ShardedBackend(JaxBackend):
     """Several devices as one: all of a lone process's, or else one of each process.
 
-    Every process makes the same calls with the same data.
-
     Weights, gradients and optimizer state are split along an axis, and a batch by its rows. XLA
-    works out the collectives, so a graph means just what it does on one device.
+    works out the collectives, so a graph means just what it does on one device. Every process
+    makes the same calls with the same data.
     """
 
     def __init__(self, traits: Traits) -> None:
@@ -151,15 +158,35 @@ class ShardedBackend(JaxBackend):
         self._gathered = jax.jit(lambda array: array, out_shardings=self._whole)
 
     def place(self, array: NDArray[Any], dtype: str | None = None) -> Array:
-        host = np.asarray(array, dtype and jnp.dtype(dtype))
+        return self.hold_one(array, dtype or array.dtype.name)
+
+    def hold_one(self, weight: Weight, dtype: str) -> Array:
         with self.settings():
+            sharding = self._sharding(jax.ShapeDtypeStruct(weight.shape, jnp.dtype(dtype)))
             return jax.make_array_from_callback(
-                host.shape, self._sharding(host), lambda index: np.array(host[index])
+                weight.shape,
+                sharding,
+                lambda index: np.array(weight[index or ()], jnp.dtype(dtype)),
             )
 
-    def fetch(self, array: Array) -> NDArray[Any]:
+    def own_shards(self, array: Array | Member) -> list[Shard] | None:
+        whole = array.stack if isinstance(array, Member) else array
+        if whole.is_fully_replicated or whole.is_fully_addressable:
+            return None
+        shards = []
+        for shard in (shard for shard in whole.addressable_shards if shard.replica_id == 0):
+            start = tuple(part.start or 0 for part in shard.index[-array.ndim :])
+            own = Member(shard.data, array.layer) if isinstance(array, Member) else shard.data
+            shards.append(Shard(start, super().fetch(own)))
+        return shards
+
+    def fetch(self, array: Array | Member) -> NDArray[Any]:
+        if isinstance(array, Member) and array.stack.is_fully_replicated:
+            # From this process's copy, since the others may not be fetching it.
+            array = Member(array.stack.addressable_data(0), array.layer)
         with self.settings():
-            return super().fetch(array if array.is_fully_replicated else self._gathered(array))
+            whole = taken(array)
+            return super().fetch(whole if whole.is_fully_replicated else self._gathered(whole))
 
     def load(self, lowered: Graph, gradient: Gradient | None = None) -> Executable:
         execute = super().load(lowered, gradient)

@@ -27,8 +27,8 @@ class StackedLearner(FunctionalLearner):
                 held[name] = join([held.pop(member) for member in members]).block_until_ready()
         self.arrays: Any = Stacked(layout, held)
 
-    def weights(self) -> dict[str, Any]:
-        return {name: self.arrays.in_place(name) for name in self.graph.variables}
+    def state(self) -> dict[str, Any]:
+        return {name: self.arrays.in_place(name) for name in self.variables}
 
 
 def _layout(lowered: Graph, update: Update) -> Layout:

@@ -12,7 +12,6 @@ from jax import Array
 
 from plait.backends.interface import Result
 from plait.backends.interpreter import (
-    Column,
     Frame,
     Instruction,
     Routine,
@@ -21,7 +20,7 @@ from plait.backends.interpreter import (
     instruction,
 )
 from plait.backends.jax.kernels import LOWERINGS
-from plait.backends.jax.scan import checkpointed, runs, scanned
+from plait.backends.jax.scan import Column, checkpointed, runs, scanned
 from plait.backends.jax.stacks import Layout, Stacked
 from plait.ops.graph import Graph, Node
 from plait.ops.passes import signature

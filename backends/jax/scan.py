@@ -10,12 +10,14 @@ import jax
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from plait.backends.interpreter import Column, Frame, Instruction, Routine, instruction
+from plait.backends.interpreter import Frame, Instruction, Routine, instruction
 from plait.backends.jax.kernels import LOWERINGS
 from plait.backends.layers import LayerSpan, hoisted_spans
 from plait.ops.graph import Graph, Node, nodes
 from plait.ops.value import Value
 
+Column: TypeAlias = tuple[Value, ...]
+"""The same value in each of several equal layers."""
 Role: TypeAlias = Literal["shared", "own"] | int
 """Of a layer's argument. A number says which result of the layer before it is."""
 

@@ -27,6 +27,14 @@ class Member(NamedTuple):
     stack: Array
     layer: int
 
+    @property
+    def ndim(self) -> int:
+        return self.stack.ndim - 1
+
+    @property
+    def nbytes(self) -> int:
+        return self.stack.nbytes // len(self.stack)
+
 
 @jax.jit
 def _take(stack: Array, layer: int) -> Array:
@@ -34,7 +42,10 @@ def _take(stack: Array, layer: int) -> Array:
 
 
 def taken(array: Array | Member) -> Array:
-    return _take(*array) if isinstance(array, Member) else array
+    if not isinstance(array, Member):
+        return array
+    with jax.enable_x64(True):
+        return _take(*array)
 
 
 class Layout:
@@ -67,8 +78,7 @@ class Stacked(MutableMapping[str, Array]):
         return Member(self.held[stack], layer)
 
     def __getitem__(self, name: str) -> Array:
-        with jax.enable_x64(True):
-            return taken(self.in_place(name))
+        return taken(self.in_place(name))
 
     def __setitem__(self, name: str, array: Array) -> None:
         if name in self.layout.places:
