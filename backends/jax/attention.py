@@ -10,6 +10,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from plait.backends.interpreter import Frame, framed
@@ -53,15 +54,16 @@ def attention(
         position = rows + (keys - queries)
         if mask is not None:
             given = mask if mask.shape[2] in (1, size) else mask.take(rows, 2, mode="clip")
-            scores = jnp.where(given, scores, -jnp.inf) if given.dtype == bool else scores + given
+            scores = _only(given, scores) if given.dtype == bool else scores + given
         if segments is not None:
             own = segments.take(position, 1, mode="clip")
-            scores = jnp.where(own[:, None, :, None] == segments[:, None, None], scores, -jnp.inf)
+            scores = _only(own[:, None, :, None] == segments[:, None, None], scores)
         if causal:
-            scores = jnp.where(position[:, None] >= jnp.arange(keys), scores, -jnp.inf)
+            scores = _only(position[:, None] >= jnp.arange(keys), scores)
         weights = _softmax(scores)
         if stream is not None:
-            draws = jax.random.uniform(jax.random.fold_in(stream, rows[0]), scores.shape, "float32")
+            key, limits = jax.random.fold_in(stream, rows[0]), np.array([0, 1], "float32")
+            draws = jax.random.uniform(key, scores.shape, "float32", *limits)
             weights = jnp.where(draws >= dropout, weights / ((1 - dropout) or 1), 0)
         mixed = _product(by_group(weights.astype(q.dtype)), v.astype(q.dtype))
         return mixed.reshape(batch, heads, size, v.shape[3])
@@ -74,6 +76,11 @@ def attention(
     # Widened, since their gradients are sums over the blocks.
     mixed = lax.map(partial(attend, wide(k), wide(v)), (parts, rows))
     return jnp.moveaxis(mixed, 0, 2).reshape(batch, heads, rows.size, v.shape[3])[:, :, :queries]
+
+
+def _only(allowed: Array, scores: Array) -> Array:
+    """A Python float would pass through float64, which a TPU lacks."""
+    return jnp.where(allowed, scores, jnp.array(-jnp.inf, scores.dtype))
 
 
 def _softmax(scores: Array) -> Array:

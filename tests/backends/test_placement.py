@@ -6,14 +6,17 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from plait.backends.functional import FunctionalLearner, random_key
+from plait.backends.interface import Gradient
 from plait.backends.parity import example_cases, small_decoder
 from plait.backends.torch.backend import TorchBackend
 from plait.backends.torch.traits import torch_traits
 from plait.ops.graph import nodes
+from plait.ops.passes import select
 from plait.ops.registry import find_op
 from tests.backends.corners import CORNERS
 from tests.backends.devices import CPU, host
 from tests.backends.training import learner_for, text
+from tests.templates import model_of
 
 # A fake tensor has no values, and a `while` loop has to read one.
 CASES = [
@@ -88,4 +91,18 @@ def test_a_whole_update_lowers_for_an_accelerator(platform, precision, monkeypat
     products = [line for line in module.splitlines() if "stablehlo.dot_general" in line]
     assert products and all("HIGHEST" in line for line in products)
     assert all(("bf16" in line) == (precision == "bf16") for line in products)
+    assert "xf64" not in module and "<f64" not in module
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_scanned_layers_and_both_kernels_lower_for_an_accelerator(platform):
+    backend = host("xla")
+    model = model_of("llama", layers=3, width=8, heads=2, vocab=4099, dropout=0.1)
+    graph = select(model.graph(training=True, precision="bf16"), ["loss.sum"])
+    pure = backend.pure(backend.traits.lower(graph), Gradient("loss.sum", graph.trainable))
+    ids = np.zeros((1, 8192), np.int64)
+    arrays = graph.initial_arrays(0) | {"tokens": ids, "targets": ids}
+    module = exported(backend, platform, lambda *a: tuple(pure(*a)), arrays, random_key(0))
+    assert "stablehlo.while" in module
+    assert "8192x8192" not in module and "8192x4099" not in module
     assert "xf64" not in module and "<f64" not in module

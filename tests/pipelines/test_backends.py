@@ -7,6 +7,7 @@ from plait.api.composition import App
 from plait.backends.parity import differences
 from plait.errors import InputError
 from plait.pipelines.planning.plan import compile_plan
+from plait.services.resources import request_for
 from tests.backends.devices import host
 from tests.launching import TINY, run_inline, series
 
@@ -115,3 +116,10 @@ def test_ojas_rule_gives_better_features_than_the_random_ones_it_starts_from():
 def test_what_cannot_work_is_refused_when_compiling(overrides, message):
     with pytest.raises(InputError, match=message):
         compile_plan(App().compose([*TINY, *overrides]))
+
+
+@pytest.mark.parametrize(("more", "chips"), [([], 4), (["+steps.train.resources.custom.TPU=1"], 1)])
+def test_a_step_on_a_tpu_asks_for_all_the_chips_of_a_host(more, chips):
+    plan = compile_plan(App().compose([*TINY, "backend=xla", "backend.device=tpu", *more]))
+    nodes = [{"CPU": 4}, {"CPU": 8, "TPU": 4}]
+    assert request_for(plan.steps["train"], nodes, concurrent_steps=1)["TPU"] == chips
