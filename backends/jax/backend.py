@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,15 +14,20 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
-from plait.backends.functional import FunctionalBackend, Pure
-from plait.backends.interface import Gradient, Result, Shard
-from plait.backends.interpreter import Frame, Routine, program
-from plait.backends.jax.primitives import PRIMITIVES
+from plait.backends.functional import FunctionalBackend, Pure, random_key
+from plait.backends.interface import Executable, Gradient, Result, Shard
+from plait.backends.interpreter import Frame, bind_sizes
+from plait.backends.jax.learner import StackedLearner
+from plait.backends.jax.pieces import in_pieces
+from plait.backends.jax.program import stacked_program
+from plait.backends.jax.stacks import Member, as_stacked, is_stack, taken
+from plait.backends.learner import Learner
 from plait.backends.traits import Traits
 from plait.errors import InputError
 from plait.ops.graph import Graph
 from plait.ops.lazy import Weight
 from plait.ops.sizes import Symbolic
+from plait.ops.update import Update
 
 _AXIS = "workers"
 
@@ -42,6 +47,7 @@ class JaxBackend(FunctionalBackend):
                 hint="check the driver and JAX_PLATFORMS, or set backend.device=cpu",
             ) from None
         self.traits, self.device = traits, self.target.device_kind
+        self.devices = [self.target]
 
     @contextmanager
     def settings(self) -> Iterator[None]:
@@ -58,18 +64,19 @@ class JaxBackend(FunctionalBackend):
         with self.settings():
             return jnp.full(shape, value, dtype, device=self.target)
 
-    def fetch(self, array: Array) -> NDArray[Any]:
+    def fetch(self, array: Array | Member) -> NDArray[Any]:
+        array = taken(array)
         return np.array(array, np.float32 if array.dtype == jnp.bfloat16 else None)
 
     def capacity(self) -> int:
         if self.traits.host_memory:
             return super().capacity()
-        return self.target.memory_stats()["bytes_limit"]
+        return sum(device.memory_stats()["bytes_limit"] for device in self.devices)
 
     def watch_peak(self) -> Callable[[], int]:
         if self.traits.host_memory:
             return super().watch_peak()
-        return lambda: self.target.memory_stats()["peak_bytes_in_use"]
+        return lambda: sum(device.memory_stats()["peak_bytes_in_use"] for device in self.devices)
 
     def stage(
         self, function: Callable[..., Any], *, donate: bool = False, compiled: bool = True
@@ -79,43 +86,74 @@ class JaxBackend(FunctionalBackend):
         jitted = jax.jit(function, donate_argnums=(0,) if donate else (), compiler_options=exact)
         return self.settings()(jitted)
 
+    def load(self, lowered: Graph, gradient: Gradient | None = None) -> Executable:
+        """Its arrays may be members of stacks, as a learner's `state` is."""
+        pieces = None if gradient else in_pieces(lowered, self.stage)
+        whole, names = super().load(lowered, gradient), tuple(lowered.sources)
+
+        def execute(arrays: Mapping[str, Any], seed: int) -> Result:
+            if not pieces:
+                return whole(arrays, seed)
+            frame = Frame(bind_sizes(lowered.inputs, arrays), key=self.place(random_key(seed)))
+            results = pieces(frame, *[arrays[name] for name in names])
+            return Result.of(lowered, [taken(array) for array in results])
+
+        return execute
+
+    def open_learner(
+        self, update: Update, arrays: Mapping[str, Weight], **options: bool
+    ) -> Learner:
+        if update.search:  # It reads and writes every weight by name.
+            return super().open_learner(update, arrays, **options)
+        learner = StackedLearner(self, update, arrays, **options)
+        learner.stack(self.stage(self._stacked))
+        return learner
+
+    def _stacked(self, members: Sequence[Array]) -> Array:
+        return jnp.stack(members)
+
     def memory_of(self, staged: Callable[..., Any], *arguments: Any) -> int:
         with self.settings():
             sizes = vars(staged)["__wrapped__"].lower(*arguments).compile().memory_analysis()
         held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-        return held + sizes.temp_size_in_bytes
+        return (held + sizes.temp_size_in_bytes) * len(self.devices)
 
     def pure(self, lowered: Graph, gradient: Gradient | None = None) -> Pure:
-        run = program(lowered, PRIMITIVES, _recomputed if gradient and gradient.recompute else None)
-
-        def evaluate(arrays: Mapping[str, Array], key: Array) -> Result:
-            return Result.of(lowered, run(arrays, key))
-
+        wrt, recompute = (gradient.wrt, gradient.recompute) if gradient else ((), False)
+        run = stacked_program(lowered, wrt, recompute=recompute)
         if gradient is None:
-            return evaluate
+            return lambda arrays, key: run(as_stacked(arrays), key)
 
-        def differentiate(arrays: Mapping[str, Array], key: Array) -> Result:
+        def differentiate(given: Mapping[str, Array], key: Array) -> Result:
             def total(leaves: dict[str, Array]) -> tuple[Array, Result]:
-                result = evaluate({**arrays, **leaves}, key)
+                result = run(arrays | leaves, key)
                 return result.outputs[gradient.of].sum(), result
 
-            found, result = jax.grad(total, has_aux=True)({n: arrays[n] for n in gradient.wrt})
+            arrays = as_stacked(given)
+            names = dict.fromkeys(map(arrays.layout.holder, wrt))
+            found, result = jax.grad(total, has_aux=True)({n: arrays.held[n] for n in names})
             # For a complex input, JAX's gradient is the conjugate of PyTorch's.
-            return result._replace(gradients={name: found[name].conj() for name in gradient.wrt})
+            return result._replace(gradients={name: found[name].conj() for name in names})
 
         return differentiate
 
 
 class ShardedBackend(JaxBackend):
-    """One device of each process, as one. Every process makes the same calls with the same data.
+    """Several devices as one: all of a lone process's, or else one of each process.
 
     Weights, gradients and optimizer state are split along an axis, and a batch by its rows. XLA
-    works out the collectives, so a graph means just what it does on one device.
+    works out the collectives, so a graph means just what it does on one device. Every process
+    makes the same calls with the same data.
     """
 
     def __init__(self, traits: Traits) -> None:
         super().__init__(traits)
-        self._mesh = worker_mesh(traits.device)
+        if jax.process_count(traits.device) > 1:
+            self._mesh = worker_mesh(traits.device)
+        else:
+            self.devices = jax.local_devices(backend=traits.device)
+            self._mesh = Mesh(np.array(self.devices), (_AXIS,))
+            self.device = f"{len(self.devices)} x {self.device}"
         self._whole = split_along(self._mesh, None)
         self._gathered = jax.jit(lambda array: array, out_shardings=self._whole)
 
@@ -131,36 +169,52 @@ class ShardedBackend(JaxBackend):
                 lambda index: np.array(weight[index or ()], jnp.dtype(dtype)),
             )
 
-    def own_shards(self, array: Array) -> list[Shard] | None:
-        if array.is_fully_replicated or array.is_fully_addressable:
+    def own_shards(self, array: Array | Member) -> list[Shard] | None:
+        whole = array.stack if isinstance(array, Member) else array
+        if whole.is_fully_replicated or whole.is_fully_addressable:
             return None
-        return [
-            Shard(tuple(part.start or 0 for part in shard.index), self.fetch(shard.data))
-            for shard in array.addressable_shards
-            if shard.replica_id == 0
-        ]
+        shards = []
+        for shard in (shard for shard in whole.addressable_shards if shard.replica_id == 0):
+            start = tuple(part.start or 0 for part in shard.index[-array.ndim :])
+            own = Member(shard.data, array.layer) if isinstance(array, Member) else shard.data
+            shards.append(Shard(start, super().fetch(own)))
+        return shards
 
-    def fetch(self, array: Array) -> NDArray[Any]:
+    def fetch(self, array: Array | Member) -> NDArray[Any]:
+        if isinstance(array, Member) and array.stack.is_fully_replicated:
+            # From this process's copy, since the others may not be fetching it.
+            array = Member(array.stack.addressable_data(0), array.layer)
         with self.settings():
-            return super().fetch(array if array.is_fully_replicated else self._gathered(array))
+            whole = taken(array)
+            return super().fetch(whole if whole.is_fully_replicated else self._gathered(whole))
+
+    def load(self, lowered: Graph, gradient: Gradient | None = None) -> Executable:
+        execute = super().load(lowered, gradient)
+        split = self.stage(partial(jax.tree.map, self._by_rows))
+        return lambda arrays, seed: execute({**arrays, **split(_batch(lowered, arrays))}, seed)
 
     def pure(self, lowered: Graph, gradient: Gradient | None = None) -> Pure:
         evaluate = super().pure(lowered, gradient)
-        batched = [
-            name
-            for name, value in lowered.inputs.items()
-            if value.ndim and isinstance(value.shape[0], Symbolic)
-        ]
 
         def sharded(arrays: Mapping[str, Array], key: Array) -> Result:
-            rows = {name: self._by_rows(arrays[name]) for name in batched}
-            result: Result = jax.tree.map(
-                lambda x: lax.with_sharding_constraint(x, self._sharding(x)),
-                evaluate({**arrays, **rows}, key),
-            )
-            return result
+            rows = jax.tree.map(self._by_rows, _batch(lowered, arrays))
+            outputs, updates, checks, gradients = evaluate(as_stacked(arrays) | rows, key)
+            checks = tuple(map(self._split, checks))
+            return Result(self._each(outputs), self._each(updates), checks, self._each(gradients))
 
         return sharded
+
+    def _stacked(self, members: Sequence[Array]) -> Array:
+        return self._split(jnp.stack(members), stack=True)
+
+    def _each(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        return {name: self._split(x, stack=is_stack(name)) for name, x in arrays.items()}
+
+    def _split(self, x: Array, *, stack: bool = False) -> Any:
+        """A stack is split as each of its members is, since a scan reads one at a time."""
+        member = jax.ShapeDtypeStruct(x.shape[stack:], x.dtype)
+        spec = PartitionSpec(*[None] * stack, *self._sharding(member).spec)
+        return lax.with_sharding_constraint(x, NamedSharding(self._mesh, spec))
 
     def _by_rows(self, x: Array) -> Any:
         """Whole if they do not divide: XLA aborts on a scatter of unevenly split int64 indices."""
@@ -174,6 +228,19 @@ class ShardedBackend(JaxBackend):
         return split_along(self._mesh, axes[0] if split else None)
 
 
+def open_jax(traits: Traits) -> JaxBackend:
+    """A lone process takes all the devices that it sees. A worker among others takes one."""
+    single = JaxBackend(traits)
+    alone = jax.process_count(traits.device) == 1
+    return ShardedBackend(traits) if alone and jax.device_count(traits.device) > 1 else single
+
+
+def _batch(graph: Graph, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """The inputs that have a row for each example."""
+    first = {name: value.shape[0] for name, value in graph.inputs.items() if value.ndim}
+    return {n: arrays[n] for n, size in first.items() if isinstance(size, Symbolic) and n in arrays}
+
+
 def worker_mesh(kind: str) -> Mesh:
     devices = [jax.local_devices(rank, kind)[0] for rank in range(jax.process_count(kind))]
     return Mesh(np.array(devices), (_AXIS,))
@@ -182,16 +249,3 @@ def worker_mesh(kind: str) -> Mesh:
 def split_along(mesh: Mesh, axis: int | None) -> NamedSharding:
     spec = () if axis is None else (*[None] * axis, _AXIS)
     return NamedSharding(mesh, PartitionSpec(*spec))
-
-
-def _recomputed(layer: Routine) -> Callable[..., tuple[Array, ...]]:
-    def run(frame: Frame, *arguments: Array) -> tuple[Array, ...]:
-        def pure(key: Array, *given: Array) -> tuple[Array, tuple[Array, ...]]:
-            inner = replace(frame, key=key)
-            results = layer(inner, *given)
-            return inner.key, results
-
-        frame.key, results = jax.checkpoint(pure)(frame.key, *arguments)
-        return tuple(results)
-
-    return run

@@ -40,7 +40,7 @@ from tests.worker_pool import WorkerPool
 GROUPS = [("cpu", 2), ("cpu", 3), ("xla", 2)]
 ELEMENTWISE = ["sgd", "adam", "adamw", "adamax", "adagrad", "adadelta", "rmsprop", "lion"]
 # Five rows divide evenly neither among the workers nor into their micro-batches.
-UNEVEN = [*TINY, "model.layers=2", "train.batch_size=5", "train.micro_batch_size=2"]
+UNEVEN = [*TINY, "model.layers=3", "train.batch_size=5", "train.micro_batch_size=2"]
 SHARDED = ["train.strategy=fsdp", "train.activation_checkpointing=true", "bench.strategy=fsdp"]
 
 
