@@ -28,6 +28,11 @@ from plait.pipelines.models.edits.rewrites import Edit, rewrites_of
 from plait.pipelines.models.heads import with_head
 from plait.pipelines.models.templates import settings_of
 
+_DECIDE_THE_GRAPH = {"spec", "sizes", "edits", "frozen", "stored_as", "probes"}
+_GRAPHS: dict[str, Graph] = {}
+"""The latest that were asked for. One run's checks ask for the same few dozens of times."""
+_GRAPHS_KEPT = 8
+
 
 class Lineage(Config):
     """Where an imported model came from."""
@@ -83,6 +88,24 @@ class Model(ArtifactType):
 
         `rewrites` meet each op as it is finally called, inside the model's own edits.
         """
+        # A user's op can be declared anew at any time, so only built-in graphs are remembered.
+        if rewrites or user_ops():
+            return self._traced(training, precision, sizes, rewrites, place)
+        key = repr((self.model_dump(include=_DECIDE_THE_GRAPH), training, precision, sizes, place))
+        graph = _GRAPHS.pop(key, None) or self._traced(training, precision, sizes, (), place)
+        _GRAPHS[key] = graph
+        for oldest in list(_GRAPHS)[:-_GRAPHS_KEPT]:
+            _GRAPHS.pop(oldest, None)
+        return graph
+
+    def _traced(
+        self,
+        training: bool,
+        precision: Precision,
+        sizes: Mapping[str, Size] | None,
+        rewrites: Sequence[Rewrite],
+        place: str,
+    ) -> Graph:
         known = {name: symbol(name) if n is None else n for name, n in self.sizes.items()}
         names = Namespace(self.spec.definitions, self.settings())
         graph = build_graph(
@@ -159,7 +182,6 @@ class Model(ArtifactType):
         return resolve(self.spec.settings.get("context"), self.spec.settings)
 
     def code(self) -> str:
-        # A user's op can be declared anew at any time, so only built-in graphs are remembered.
         return _fingerprints(self) if user_ops() else _remembered(self.model_dump_json())
 
 
