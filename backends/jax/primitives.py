@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 
 import jax
@@ -19,13 +18,17 @@ _EXACT = lax.Precision.HIGHEST
 _HALF = (jnp.bfloat16, jnp.float16)
 
 
+def next_key(frame: Frame) -> Array:
+    # Threefry is a cipher, so consecutive keys give unrelated streams. Splitting the key
+    # instead would double what XLA has to compile for each draw.
+    frame.key = frame.key + jnp.array([1, 0], "uint32")
+    return jax.random.wrap_key_data(frame.key, impl="threefry2x32")
+
+
 def _draw(sample: Callable[..., Array]) -> Callable[..., Array]:
     @framed
     def lowering(frame: Frame, *, shape: tuple[int, ...], dtype: str) -> Array:
-        # Threefry is a cipher, so consecutive keys give unrelated streams. Splitting the key
-        # instead would double what XLA has to compile for each draw.
-        frame.key = frame.key + jnp.array([1, 0], "uint32")
-        return sample(jax.random.wrap_key_data(frame.key, impl="threefry2x32"), shape, dtype)
+        return sample(next_key(frame), shape, dtype)
 
     return lowering
 
@@ -38,13 +41,13 @@ def _cast(x: Array, *, dtype: str) -> Array:
     return x.astype(dtype)
 
 
-def _wide(x: Array) -> Array:
+def wide(x: Array) -> Array:
     return x.astype("float32") if x.dtype in _HALF else x
 
 
 def _broadcast(x: Array, *, shape: tuple[int, ...]) -> Array:
     """By way of float32, since its gradient is a sum, which XLA keeps in the tensor's own type."""
-    return x if x.shape == tuple(shape) else jnp.broadcast_to(_wide(x), shape).astype(x.dtype)
+    return x if x.shape == tuple(shape) else jnp.broadcast_to(wide(x), shape).astype(x.dtype)
 
 
 def _broadcasting(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -76,7 +79,16 @@ def _atan2(y: Array, x: Array) -> Array:
     return jnp.arctan2(y, x)
 
 
+def _sliceable(x: Array, dim: int) -> Array:
+    """Where each device has one element of an axis, XLA takes a slice of it for the whole array.
+
+    That is, in whatever else reads the array on every device. The barrier leaves no other reader.
+    """
+    return lax.optimization_barrier(x) if 1 < x.shape[dim] <= jax.device_count() else x
+
+
 def _slice(x: Array, *, dim: int, start: int, size: int, step: int) -> Array:
+    x = _sliceable(x, dim)
     return lax.slice_in_dim(x, start, start + max((size - 1) * step + 1, 0), step, dim)
 
 
@@ -197,8 +209,8 @@ PRIMITIVES: Lowerings = {name: getattr(jnp, name) for name in _SAME_NAME} | {
     "permute": lambda x, *, order: x.transpose(order),
     "broadcast": _broadcast,
     "slice": _slice,
-    "concat": lambda *parts, dim: jnp.concatenate(parts, dim),
-    "split": lambda x, *, dim, sizes: jnp.split(x, list(accumulate(sizes[:-1])), dim),
+    "concat": lambda *parts, dim: _sliceable(jnp.concatenate(parts, dim), dim),  # For its gradient.
+    "split": lambda x, *, dim, sizes: lax.split(_sliceable(x, dim), sizes, dim),
     "take": lambda x, index, *, dim: jnp.take(x, index, dim, mode="clip"),
     "take_along": lambda x, index, *, dim: jnp.take_along_axis(x, index, dim, mode="clip"),
     "scatter_add": lambda x, index, updates, *, dim: x.at[_along(index, dim)].add(updates),
@@ -206,8 +218,8 @@ PRIMITIVES: Lowerings = {name: getattr(jnp, name) for name in _SAME_NAME} | {
     "sum": lambda x, *, dims: x.sum(dims),
     "prod": lambda x, *, dims: x.prod(dims),
     # The gradient counts the ties, in the type that it is given.
-    "max": lambda x, *, dims: _wide(x).max(dims).astype(x.dtype),
-    "min": lambda x, *, dims: _wide(x).min(dims).astype(x.dtype),
+    "max": lambda x, *, dims: wide(x).max(dims).astype(x.dtype),
+    "min": lambda x, *, dims: wide(x).min(dims).astype(x.dtype),
     "argmax": lambda x, *, dim: x.argmax(dim),
     "cumsum": lambda x, *, dim: x.cumsum(dim),
     "argsort": lambda x, *, dim: jnp.argsort(lax.stop_gradient(x), dim, stable=True),

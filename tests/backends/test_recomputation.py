@@ -36,17 +36,17 @@ def test_pytorch_keeps_less_for_the_backward_pass():
     assert kept(True) < 0.6 * kept(False)
 
 
-def test_jax_computes_each_layer_twice():
+def test_jax_computes_each_layers_two_products_twice():
     import jax
 
     backend, model = open_backend(BackendChoice(name="xla")), stack()
 
-    def tanhs(recompute):
+    def products(recompute):
         pure = backend.pure(
             backend.traits.lower(model), Gradient("loss.sum", model.trainable, recompute)
         )
         with backend.settings():
             traced = jax.make_jaxpr(pure)(model.initial_arrays(0) | text(0), random_key(0))
-        return str(traced).count("= tanh ")
+        return str(traced).count("= dot_general")
 
-    assert (tanhs(False), tanhs(True)) == (2, 4)
+    assert products(True) - products(False) == 2  # One scan stands for both layers.
