@@ -39,6 +39,7 @@ class LayerModule(nn.Module):
     """
 
     arguments: tuple[Value, ...]
+    compiled = False
 
     def __init__(
         self,
@@ -83,15 +84,18 @@ def build_module(lowered: Graph, parameters: Mapping[str, nn.Parameter]) -> Laye
 
 
 def recompute_layers(root: LayerModule) -> LayerModule:
-    """In place. PyTorch replays the random stream, so a layer draws the same numbers again."""
+    """In place, after any compiling. PyTorch replays the random stream, so a layer draws alike."""
     for layer in root.layers:
         assert isinstance(layer, LayerModule)
-        layer.routine = partial(checkpoint, layer.routine, use_reentrant=False)
+        # Stopping early raises an exception, which compiled code does not survive.
+        options = {"use_reentrant": False, "early_stop": not root.compiled}
+        layer.routine = partial(checkpoint, layer.routine, **options)
     return root
 
 
 def compile_layers(root: LayerModule) -> LayerModule:
     """In place, with one program for all equal layers. Hooks around a module still run."""
+    root.compiled = True
     programs: dict[Hashable, Run] = {}
     for module in root.modules():
         for span in module.spans if isinstance(module, LayerModule) else ():

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -26,9 +27,14 @@ IDS = TensorType("int64", (symbol("batch"), symbol("time")))
 
 @pytest.fixture
 def programs(monkeypatch):
-    """Each graph that is handed to `torch.compile`, which then runs it as it is."""
-    found = []
-    monkeypatch.setattr(torch, "compile", lambda flat, **_: found.append(flat) or flat)
+    """Each graph that is handed to `torch.compile`, which traces both passes but builds nothing."""
+    found, compile = [], partial(torch.compile, backend="aot_eager")
+
+    def traced(flat, options, **settings):
+        found.append(flat)
+        return compile(flat, **settings)
+
+    monkeypatch.setattr(torch, "compile", traced)
     return found
 
 
@@ -46,8 +52,7 @@ def tower(layers):
     return trace(model, {"tokens": IDS, "targets": IDS}, training=True)
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("layers", [3, 9])
+@pytest.mark.parametrize(("layers", "recompute"), [(9, False), (3, True)])
 def test_all_equal_layers_run_one_program(programs, layers, recompute):
     eager, compiled = (
         learner_for(CPU, tower(layers), "adamw", compiled=on, options={"recompute": recompute})

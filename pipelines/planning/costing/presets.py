@@ -38,7 +38,7 @@ def cost_packaged(name: str) -> Report | None:
         return None
     config = template(name)
     return (
-        cost_model(described(config), Training(steps=1, batch_size=1))
+        cost_model(described(config), Training(steps=1, batch_size=1, eval_every=1))
         if "graph" in config
         else None
     )
