@@ -88,8 +88,8 @@ def recompute_layers(root: LayerModule) -> LayerModule:
     for layer in root.layers:
         assert isinstance(layer, LayerModule)
         # Stopping early raises an exception, which compiled code does not survive.
-        options = {"use_reentrant": False, "early_stop": not root.compiled}
-        layer.routine = partial(checkpoint, layer.routine, **options)
+        early = not root.compiled
+        layer.routine = partial(checkpoint, layer.routine, use_reentrant=False, early_stop=early)
     return root
 
 
