@@ -12,13 +12,13 @@ BF16 = "train.precision=bf16"
 
 
 def gpu_gpt2(bench: Bench) -> None:
-    own, other = _on_device(bench, "gpt2", steps=250)
+    own, other = _on_device(bench, "gpt2", steps=500)
     compiled = partial(other, "torch_loop", "--bf16", "--compile")
     _race(bench, "GPT-2 small in bf16", {"Plait": partial(own, BF16), "torch.compile": compiled})
 
 
 def gpu_llama(bench: Bench) -> None:
-    own, other = _on_device(bench, "llama", steps=250)
+    own, other = _on_device(bench, "llama", steps=400)
     trainer = partial(other, "hf_trainer", "--bf16", "--steps", "3" if bench.rehearsal else "40")
     _race(bench, "A 1.1B Llama in bf16", {"Plait": partial(own, BF16), "transformers": trainer})
 
@@ -34,7 +34,7 @@ def gpu_small(bench: Bench) -> None:
 
 
 def gpu_xla(bench: Bench) -> None:
-    own, _ = _on_device(bench, "gpt2", steps=250)
+    own, _ = _on_device(bench, "gpt2", steps=500)
     xla = partial(own, BF16, "backend=xla", f"backend.device={'cpu' if bench.rehearsal else 'gpu'}")
     _race(bench, "GPT-2 small in bf16", {"Plait, xla": xla, "Plait, cuda": partial(own, BF16)})
 
