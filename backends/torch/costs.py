@@ -45,6 +45,11 @@ def cross_entropy_scratch(node: Node, needed: Needed) -> Size:
     return node.inputs[0].type.nbytes
 
 
+def cross_entropy_forward_scratch(node: Node, needed: Needed) -> Size:
+    """The log-probabilities, unless they are retained."""
+    return 0 if any(needed) else node.inputs[0].type.nbytes
+
+
 def has_grouped_kernel(dtype: str, *widths: Size) -> bool:
     """`grouped_mm` can be traced only in bfloat16, and needs rows of a multiple of 16 bytes."""
     return dtype == "bfloat16" and all(isinstance(n, int) and n and n % 8 == 0 for n in widths)

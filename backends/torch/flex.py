@@ -50,14 +50,17 @@ def block_mask(
     some = (most >= nearest) & (least <= farthest)
     every = (least >= nearest) & (most <= farthest) & whole & whole[:, None]
     if segments is not None:
-        segments = segments[:, torch.arange(count * _BLOCK, device=device).clamp(max=length - 1)]
-        low, high = segments.reshape(-1, count, _BLOCK, 1).aminmax(dim=2)
+        filled = segments[:, torch.arange(count * _BLOCK, device=device).clamp(max=length - 1)]
+        low, high = filled.reshape(-1, count, _BLOCK, 1).aminmax(dim=2)
         some = some & (low <= high.mT) & (high >= low.mT)
         every = every & (low == high.mT) & (high == low.mT)
 
     def allowed(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         near = (query - key >= nearest) & (query - key <= farthest)
-        return near if segments is None else near & (segments[row, query] == segments[row, key])
+        if segments is None:
+            return near
+        query, key = query.clamp(max=length - 1), key.clamp(max=length - 1)
+        return near & (segments[row, query] == segments[row, key])
 
     return BlockMask.from_kv_blocks(
         *_listed(some & ~every), *_listed(every), _BLOCK, allowed, (length, length)

@@ -145,6 +145,7 @@ _KERNELS = (
         elementwise=per_input,
         retains=costs.cross_entropy_retains,
         scratch=costs.cross_entropy_scratch,
+        forward_scratch=costs.cross_entropy_forward_scratch,
     ),
 )
 

@@ -19,6 +19,7 @@ from plait.pipelines.artifacts import Artifact, Files
 from plait.pipelines.context import Context, Setting
 from plait.pipelines.data.batches import open_split
 from plait.pipelines.data.types import VALIDATION, Dataset
+from plait.pipelines.evaluation.batch_size import default_batch_size
 from plait.pipelines.evaluation.benchmark import Benchmark, bytes_by_example
 from plait.pipelines.evaluation.choice import choose_metrics
 from plait.pipelines.evaluation.scoring import Evaluator, scoring_graph
@@ -30,8 +31,6 @@ from plait.pipelines.models.model import Model
 from plait.pipelines.models.soundness import check_precision
 from plait.pipelines.models.trained_on import held_out
 from plait.pipelines.step import Step, step
-
-_TOKENS_PER_BATCH, _ROWS_PER_BATCH = 2048, 16
 
 
 @step("bench.evaluate")
@@ -114,7 +113,7 @@ class Evaluate(Step):
         sizes = bytes_by_example(model, data.type, self.split, examples) if reads_bytes else None
         labels = model.type.labels or ()
         evaluator = Evaluator(backend, graph, metrics, examples, feed, context.team, sizes, labels)
-        rows = self.batch_size or _default_batch_size(data.type, window)
+        rows = self.batch_size or default_batch_size(backend.traits, graph, data.type, window)
         scores = evaluator(variables, range(len(examples)), rows, context.seed, context.progress)
         results = scores.results(labels)
         if not math.isfinite(results["loss"]):
@@ -124,7 +123,3 @@ class Evaluate(Step):
 
     def _metrics(self, graph: Graph, model: Model, data: Dataset) -> list[Metric]:
         return choose_metrics(self.metrics, graph, model, data, self.split, "bench.metrics")
-
-
-def _default_batch_size(data: Dataset, window: int | None) -> int:
-    return max(1, _TOKENS_PER_BATCH // window) if window and data.document else _ROWS_PER_BATCH

@@ -6,11 +6,11 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.backends.interface import Backend, derive_seed
+from plait.backends.interface import Backend, Result, derive_seed
 from plait.backends.interpreter import Array
 from plait.backends.process_group import ALONE, ProcessGroup
 from plait.errors import InputError, Stopped
@@ -67,6 +67,20 @@ class Scores:
         return found
 
 
+class _Queued(NamedTuple):
+    """A batch that the device has been given, and whose results have not been read."""
+
+    indices: Sequence[int]
+    columns: Mapping[str, np.ndarray]
+    result: Result
+    nbytes: int
+
+
+def _is_full(queued: Sequence[_Queued]) -> bool:
+    """Reading a result waits for all that is queued, so many batches are read together."""
+    return len(queued) >= 32 or sum(batch.nbytes for batch in queued) >= 64 * 2**20
+
+
 class Evaluator:
     """Scores any weights of one model on the examples of one split."""
 
@@ -119,13 +133,18 @@ class Evaluator:
         """Workers take whole batches, so their number changes no example's score."""
         batches = self._team.share(math.ceil(len(indices) / batch_size))
         own = indices[batches.start * batch_size : batches.stop * batch_size]
-        parts = []
+        parts: list[dict[str, np.ndarray]] = []
+        queued: list[_Queued] = []
         with self._team.checking():
             for start in range(0, len(own), batch_size):
                 if self._stopping():
                     break
-                parts.append(self._score(variables, own[start : start + batch_size], seed))
-                progress(min(start + batch_size, len(own)), len(own))
+                queued.append(self._queue(variables, own[start : start + batch_size], seed))
+                done = min(start + batch_size, len(own))
+                if done == len(own) or _is_full(queued):
+                    parts += map(self._score, queued)
+                    queued.clear()
+                progress(done, len(own))
             rows = self._joined(parts)
         if any(self._team.gather(b"" if len(parts) == len(batches) else b"stopped")):
             raise Stopped("stopped while scoring")
@@ -136,18 +155,22 @@ class Evaluator:
             raise InputError("there is nothing to score: no example has a target")
         return scores
 
-    def _score(
-        self, variables: Mapping[str, Array], indices: Sequence[int], seed: int
-    ) -> dict[str, np.ndarray]:
-        """Only the metrics' values outlive a batch, so they may read outputs as large as logits."""
-        backend, columns = self._backend, self.examples.batch(indices)
+    def _queue(self, variables: Mapping[str, Array], indices: Sequence[int], seed: int) -> _Queued:
+        """It does not wait for the device."""
+        columns = self.examples.batch(indices)
         batch = self._feed(columns)
-        inputs = backend.feed(self.graph, batch)
+        inputs = self._backend.feed(self.graph, batch)
         result = self._execute({**variables, **inputs}, derive_seed(seed, indices[0]))
-        backend.verify(self.graph, result.checks)
-        outputs = {name: backend.fetch(array) for name, array in result.outputs.items()}
         as_fed = {self._feed.columns[name]: array for name, array in batch.items()}
-        readable: dict[str, Any] = {**columns, **as_fed, **outputs, CLASS_NAMES: self._class_names}
+        nbytes = sum(array.nbytes for array in (*columns.values(), *result.outputs.values()))
+        return _Queued(indices, {**columns, **as_fed}, result, nbytes)
+
+    def _score(self, queued: _Queued) -> dict[str, np.ndarray]:
+        """Only the metrics' values outlive this, so they may read outputs as large as logits."""
+        indices, columns, result, _ = queued
+        self._backend.verify(self.graph, result.checks)
+        outputs = {name: self._backend.fetch(array) for name, array in result.outputs.items()}
+        readable: dict[str, Any] = {**columns, **outputs, CLASS_NAMES: self._class_names}
         if self._sizes is not None:
             readable[BYTES] = self._sizes[list(indices)]
         return {metric.name: _values(metric, readable, len(indices)) for metric in self._metrics}

@@ -6,7 +6,7 @@ import pytest
 
 from plait.backends.call import call
 from plait.backends.choice import BackendChoice
-from plait.backends.selection import require
+from plait.backends.selection import require, traits_of
 from plait.errors import InputError
 from tests.backends.devices import BACKENDS, host
 
@@ -74,3 +74,23 @@ def test_xla_has_64_bit_types_without_switching_them_on_for_the_program():
     before = jnp.arange(2).dtype
     assert call("math.add", np.array([2**40]), 1, backend="xla").tolist() == [2**40 + 1]
     assert jnp.arange(2).dtype == before
+
+
+@pytest.mark.parametrize("option", ["tf32", "flex_attention"])
+def test_an_option_of_cuda_is_in_the_key_and_refused_elsewhere(option):
+    assert BackendChoice(name="cuda").key == "cuda/gpu"
+    assert BackendChoice(name="cuda", **{option: True}).key == f"cuda/gpu+{option}"
+    with pytest.raises(ValueError, match=f"{option} is for backend=cuda, not xla"):
+        BackendChoice(name="xla", device="gpu", **{option: True})
+
+
+def test_tf32_is_on_only_while_it_is_asked_for(monkeypatch):
+    import torch
+
+    from plait.backends.torch.backend import TorchBackend
+
+    flags = torch.backends.cudnn, torch.backends.cuda.matmul
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
+    for options in ({"tf32": True}, {}):
+        TorchBackend(traits_of(BackendChoice(name="cuda", **options)))
+        assert [module.allow_tf32 for module in flags] == [bool(options)] * 2
