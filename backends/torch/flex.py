@@ -75,7 +75,7 @@ def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
 
 @cache
 def _compiled() -> Callable[..., Tensor]:
-    return torch.compile(_attend, fullgraph=True)
+    return torch.compile(_attend, fullgraph=True, recompile_limit=256)
 
 
 # Dynamo cannot read FlexAttention from a traced graph, so there this operator holds its place.

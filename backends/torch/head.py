@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from plait.backends.torch.costs import Head
@@ -18,6 +19,7 @@ from plait.backends.torch.internals import own_operators
 
 # x, weight, bias, low and low_weight, with rows flattened. The last three may be absent.
 Operands = Sequence[Tensor | None]
+_MOST_SHAPES = 256
 
 
 def linear_cross_entropy(
@@ -89,22 +91,31 @@ class _ChunkedHead(torch.autograd.Function):
 
 def _score(
     logits: Tensor, target: Tensor, classes: int, smoothing: float, predicts: bool, derive: bool
-) -> tuple[Tensor, Tensor]:
-    """Each row's loss and prediction. With `derive`, the logits become the loss's gradient."""
-    real = logits[:, :classes]
-    predictions = real.argmax(-1) if predicts else torch.zeros_like(target)
-    log_p = real.log_softmax(-1, dtype=_wide(logits))
-    losses = -log_p.gather(1, target[:, None])[:, 0]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's loss and prediction, and with `derive` the loss's gradient for the logits."""
+    z, wide = logits[:, :classes], _wide(logits)
+    predictions = z.argmax(-1) if predicts else torch.zeros_like(target)
+    top, index = z.amax(-1, keepdim=True).to(wide), target[:, None]
+    shortfall = top - z.gather(1, index)
     if smoothing:
-        losses = (1 - smoothing) * losses - smoothing * log_p.mean(-1)
-    if derive:
-        p = log_p.exp_().sub_(smoothing / classes) if smoothing else log_p.exp_()
-        if torch.compiler.is_compiling():  # Unlike a scatter, this fuses with the rest.
-            hit = torch.arange(classes, device=p.device) == target[:, None]
-            real.copy_(torch.where(hit, p - (1 - smoothing), p))
-        else:
-            real.copy_(p.scatter_add_(1, target[:, None], p.new_full((len(p), 1), smoothing - 1)))
-    return losses, predictions
+        shortfall = shortfall.lerp(top - z.mean(-1, keepdim=True, dtype=wide), smoothing)
+    if torch.compiler.is_compiling():  # These fuse into one kernel, which a scatter would not.
+        powers = (z - top).exp()
+        total, hit = powers.sum(-1, keepdim=True), torch.arange(classes, device=z.device) == index
+        gradient = powers / total - (1 - smoothing) * hit.to(wide) - smoothing / classes
+        gradient = F.pad(gradient.to(z.dtype), (0, logits.shape[1] - classes))
+        return (shortfall + total.log())[:, 0], predictions, gradient if derive else logits
+    p = z.softmax(-1, dtype=wide)
+    losses = (shortfall - p.amax(-1, keepdim=True).log())[:, 0]  # The largest is 1 / total.
+    if not derive:
+        return losses, predictions, logits
+    p.scatter_add_(1, index, torch.full_like(top, smoothing - 1))
+    if smoothing:
+        p -= smoothing / classes
+    if (p.dtype, p.shape) == (logits.dtype, logits.shape):
+        return losses, predictions, p
+    z.copy_(p)
+    return losses, predictions, logits
 
 
 def _chunks(
@@ -114,7 +125,7 @@ def _chunks(
     smoothing: float,
     predicts: bool,
     wanted: Sequence[bool],
-    score: Callable[..., tuple[Tensor, Tensor]] = _score,
+    score: Callable[..., tuple[Tensor, Tensor, Tensor]] = _score,
 ) -> list[Tensor]:
     """The losses, the predictions, and the `wanted` gradients of the sum of scales * losses."""
     x, weight, bias, low, low_weight = operands
@@ -143,17 +154,18 @@ def _chunks(
             torch.addmm(bias, x[rows], products[0][1].T, out=logits)
         for inputs, matrix, _, _ in products[1:]:
             torch.addmm(logits, inputs[rows], matrix.T, out=logits)
-        losses[rows], predictions[rows] = score(
+        losses[rows], predictions[rows], d_logits = score(
             logits, target[rows], classes, smoothing, predicts, any(wanted)
         )
         # The rows' scales go on the narrow side of each product, which saves a pass over logits.
         for inputs, matrix, d_inputs, d_matrix in products:
             if d_inputs is not None:
-                d_inputs[rows] = (logits @ matrix) * scales[rows]
+                d_inputs[rows] = (d_logits @ matrix) * scales[rows]
             if d_matrix is not None:
-                _add_product(d_matrix, logits.T, inputs[rows] * scales[rows])
+                _add_product(d_matrix, d_logits.T, inputs[rows] * scales[rows])
         if d_bias is not None:
-            d_bias += logits.mul_(scales[rows]).sum(0, dtype=d_bias.dtype)[:classes]
+            d_bias += d_logits.mul_(scales[rows]).sum(0, dtype=d_bias.dtype)[:classes]
+        del d_logits
     pairs = zip(gradients, operands, strict=True)
     return [losses, predictions, *(d.to(of) for d, of in pairs if d is not None and of is not None)]
 
@@ -179,8 +191,8 @@ def _shapes(operands: Sequence[Tensor], target: Tensor, *rest: Any) -> list[Tens
 
 
 @cache
-def _compiled_score() -> Callable[..., tuple[Tensor, Tensor]]:
-    return torch.compile(_score, fullgraph=True)
+def _compiled_score() -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
+    return torch.compile(_score, dynamic=False, fullgraph=True, recompile_limit=_MOST_SHAPES)
 
 
 def _wide(x: Tensor) -> torch.dtype:

@@ -260,7 +260,7 @@ def torch_traits(name: str, *, tf32: bool = False, flex_attention: bool = False)
         kernels=(*preferred, *_KERNELS, *_kernels_costed_for(name), _SLIDING_WINDOW),
         missing_for=dict.fromkeys(("uint16", "uint32", "uint64"), _SIGNED_OR_BYTES_ONLY),
         eager_only=_reads_on_the_host,
-        update_batch=2**18,
+        update_batch=2**15,
         updates_in_place=_has_fused_adam,
     )
     if name != "cuda":

@@ -17,3 +17,7 @@ def host(name):
     if f"{name}:cpu" not in BACKENDS:
         pytest.skip(f"the {name} backend is not installed")
     return BACKENDS[f"{name}:cpu"]
+
+
+TORCH_DEVICE = "cuda" if "cuda" in BACKENDS else "cpu"
+"""For the tests that call one of PyTorch's kernels on tensors of their own."""

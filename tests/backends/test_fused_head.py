@@ -192,6 +192,8 @@ def test_a_frozen_head_in_bfloat16_gets_no_gradient_buffer():
     ],
 )
 def test_a_learner_trains_as_it_does_unfused(precision, options, tolerance, monkeypatch):
+    monkeypatch.setattr(Head, "padding", lambda self, classes, size: 61 * (size == 2))
+
     def trained(**options):
         graph = tiny().graph(training=True, precision=precision)
         learner = learner_for(CPU, graph, "sgd", precision=precision, lr=0.1, **options)

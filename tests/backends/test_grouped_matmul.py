@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from plait.backends.parity import differences
 from plait.backends.torch.primitives import PRIMITIVES
 from plait.errors import InputError
-from tests.backends.devices import CPU
+from tests.backends.devices import CPU, TORCH_DEVICE
 from tests.backends.training import learner_for, text, train
 from tests.templates import model_of
 
@@ -18,9 +18,10 @@ grouped_matmul = PRIMITIVES["grouped_matmul"]
 @pytest.mark.parametrize("groups", [[0, 0, 0, 2, 3], [1], [3, 3], []])
 def test_each_row_meets_its_own_matrix(groups):
     torch.manual_seed(0)
-    groups = torch.tensor(groups, dtype=torch.int64)
+    groups = torch.tensor(groups, dtype=torch.int64, device=TORCH_DEVICE)
     x, weights = (
-        torch.randn(s).bfloat16().requires_grad_() for s in [(len(groups), 8), (4, 16, 8)]
+        torch.randn(s, device=TORCH_DEVICE).bfloat16().requires_grad_()
+        for s in [(len(groups), 8), (4, 16, 8)]
     )
     expected = (weights.double()[groups] @ x.double()[..., None])[..., 0]
     results = grouped_matmul(x, weights, groups), expected

@@ -30,6 +30,7 @@ from plait.pipelines.scheduling.scheduler import task_for
 from plait.services.launch import open_store
 from tests.backends.training import BATCH, classifier, labelled, learner_for, stack, text, train
 from tests.launching import TINY, run_inline
+from tests.templates import model_of
 from tests.worker_pool import WorkerPool
 
 GROUPS = [("cpu", 2), ("cpu", 3), ("xla", 2)]
@@ -102,6 +103,17 @@ def test_fsdp_keeps_a_weight_that_a_layer_hands_on_to_the_next(pools):
     job = ("cpu", shared_stack, [text(seed) for seed in range(3)], "sgd")
     _, variables, _ = learn(ALONE, *job, lr=0.05)
     assert_close(pools["cpu", 2].run(learn, *job, lr=0.05, strategy="fsdp")[0][1], variables)
+
+
+def large_vocabulary():
+    return model_of("gpt", vocab=4099, layers=1, width=8).graph(training=True)
+
+
+def test_fsdp_shards_a_head_that_is_fused_with_its_loss(pools):
+    job = ("cpu", large_vocabulary, [text(seed) for seed in range(3)], "sgd")
+    _, variables, _ = learn(ALONE, *job, lr=0.05)
+    found = pools["cpu", 2].run(learn, *job, lr=0.05, strategy="fsdp", recompute=True)
+    assert_close(found[0][1], variables)
 
 
 def tabular(layer):
