@@ -19,7 +19,6 @@ from plait.backends.torch.internals import own_operators
 
 # x, weight, bias, low and low_weight, with rows flattened. The last three may be absent.
 Operands = Sequence[Tensor | None]
-_MOST_SHAPES = 256
 
 
 def linear_cross_entropy(
@@ -192,7 +191,8 @@ def _shapes(operands: Sequence[Tensor], target: Tensor, *rest: Any) -> list[Tens
 
 @cache
 def _compiled_score() -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
-    return torch.compile(_score, dynamic=False, fullgraph=True, recompile_limit=_MOST_SHAPES)
+    options: dict[str, Any] = {"dynamic": False, "fullgraph": True, "recompile_limit": 256}
+    return torch.compile(_score, **options)
 
 
 def _wide(x: Tensor) -> torch.dtype:
