@@ -64,7 +64,7 @@ def hoisted_spans(
     readers = Counter(value for span in spans if span.layer for value in span.arguments)
     ordered: list[Node] = []
     for _, adjacent in groupby(spans, lambda span: span.layer is None):
-        run, common = [], set[Value]()
+        run, common = list[Node](), set[Value]()
         for span in adjacent:
             run += span.body
             read = {value for node in span.body for value in node.inputs}
