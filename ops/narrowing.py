@@ -11,6 +11,7 @@ from typing import cast
 
 from plait.ops.graph import Block, Graph, Node, Origin, nodes
 from plait.ops.lazy import Weight, is_half
+from plait.ops.primitives.declaration import Costed
 from plait.ops.primitives.movement import TAKE
 from plait.ops.primitives.sources import CAST
 from plait.ops.types import DType, TensorType
@@ -60,6 +61,9 @@ def narrow_sources(graph: Graph, block: Block) -> tuple[Graph, Block]:
             rows, index = _retyped(node.outputs[0], source.dtype), current(node.inputs[1], node)
             body.append(replace(node, inputs=(source, index), outputs=(rows,)))
             renamed[node.outputs[0]] = converted(rows, node.outputs[0].dtype, node)
+        elif cast(Costed, node.operation).converts_inputs:
+            others = (held[x] if x in held else current(x, node) for x in node.inputs[1:])
+            body.append(replace(node, inputs=(current(node.inputs[0], node), *others)))
         else:
             inputs = tuple(current(value, node) for value in node.inputs)
             body.append(replace(node, inputs=inputs))

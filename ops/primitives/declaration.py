@@ -77,6 +77,8 @@ class Costed:
     """Bytes that its forward pass needs for a moment, besides what it gives and retains."""
     retains_gradients: Callable[[Node], bool] = lambda node: False
     """Whether what it retains is the gradients, which its backward pass scales in place."""
+    converts_inputs: bool = False
+    """Whether it converts its other float inputs to the type of the first, whatever theirs."""
     view: bool = False
     """Whether the output can share the memory of the first input."""
     keeps_layout: bool = False

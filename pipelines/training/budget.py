@@ -88,6 +88,7 @@ class Budget:
             keeps_best=bool(settings.eval_every),
             recompute=settings.activation_checkpointing,
             in_place=traits.updates_in_place(self.update),
+            update_batch=traits.update_batch,
             on_host=traits.host_memory,
         )
 

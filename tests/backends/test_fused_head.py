@@ -18,6 +18,7 @@ from plait.ops.catalogue import objectives
 from plait.ops.catalogue.losses import cross_entropy
 from plait.ops.catalogue.projection import linear
 from plait.ops.fused_head import FUSED_HEAD
+from plait.ops.narrowing import held_as
 from plait.ops.passes import lower, select
 from plait.ops.tracing import trace
 from plait.ops.types import TensorType
@@ -175,6 +176,20 @@ def test_scoring_counts_right_tokens_and_holds_no_logits(backend, precision):
     assert not list(differences(expected, found, 2e-6 if precision == "fp32" else 2**-7))
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_weight_that_is_stored_in_bfloat16_reaches_the_kernel_as_it_is(precision):
+    case = head_case(smoothed, precision)
+    graph, gradient = held_as(case.graph, {"head.weight": "bfloat16"}), Gradient("loss", ("x",))
+    lowered = CPU.traits.lower(graph)
+    weight = lowered.parameters["head.weight"].value
+    assert [node.operation.name for node in lowered.body if weight in node.inputs] == [FUSED_HEAD]
+    rounded = torch.tensor(case.arrays["head.weight"]).bfloat16()
+    arrays = case.arrays | {"head.weight": rounded.float().numpy()}
+    found = CPU.compile(graph, gradient)(CPU.feed(case.graph, arrays) | {"head.weight": rounded}, 0)
+    expected = replace(case, arrays=arrays).observe(CPU)["gradient of x"]
+    assert np.array_equal(CPU.fetch(found.gradients["x"]), expected)
+
+
 def test_a_frozen_head_in_bfloat16_gets_no_gradient_buffer():
     x = torch.randn(6, 64, dtype=torch.bfloat16, requires_grad=True)
     weight, target = torch.randn(VOCAB, 64, dtype=torch.bfloat16), torch.arange(6)
@@ -194,6 +209,8 @@ def test_a_frozen_head_in_bfloat16_gets_no_gradient_buffer():
     ],
 )
 def test_a_learner_trains_as_it_does_unfused(precision, options, tolerance, monkeypatch):
+    monkeypatch.setattr(Head, "padding", lambda self, classes, size: 61 * (size == 2))
+
     def trained(**options):
         graph = tiny().graph(training=True, precision=precision)
         learner = learner_for(CPU, graph, "sgd", precision=precision, lr=0.1, **options)

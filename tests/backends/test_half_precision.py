@@ -1,5 +1,7 @@
 """A running sum in bfloat16 stalls at 256 terms, so no backend may keep one, in either pass."""
 
+import torch
+from plait.backends.torch import linear as torch_linear
 import numpy as np
 import pytest
 
@@ -125,3 +127,17 @@ def test_no_op_has_xla_reduce_in_bfloat16(monkeypatch):
 
 def is_built_in(declared):
     return declared.function.__module__.startswith("plait.")
+
+
+def test_a_large_linear_layer_has_its_gradients_on_a_cpu_without_bf16(monkeypatch):
+    monkeypatch.setattr(torch_linear, "_has_bf16", lambda: False)
+    draw = torch.Generator().manual_seed(0)
+    shapes = [(2, 3, 512), (512, 512), (512,), (2, 3, 512)]
+    *given, upstream = (torch.randn(shape, generator=draw).bfloat16() for shape in shapes)
+
+    def gradients(function, dtype):
+        leaves = [x.to(dtype).requires_grad_() for x in given]
+        return torch.autograd.grad(function(*leaves), leaves, upstream.to(dtype))
+
+    exact = [x.bfloat16() for x in gradients(torch.nn.functional.linear, torch.float64)]
+    torch.testing.assert_close(list(gradients(torch_linear.linear, torch.bfloat16)), exact)
