@@ -1,13 +1,13 @@
 """A running sum in bfloat16 stalls at 256 terms, so no backend may keep one, in either pass."""
 
-import torch
-from plait.backends.torch import linear as torch_linear
 import numpy as np
 import pytest
+import torch
 
 from plait.backends.functional import random_key
 from plait.backends.interface import Gradient
 from plait.backends.parity import example_case
+from plait.backends.torch import linear as torch_linear
 from plait.ops import tensor as T
 from plait.ops.examples import examples
 from plait.ops.registry import all_ops, find_op
