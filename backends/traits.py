@@ -119,6 +119,7 @@ HEAD_KERNEL = Kernel(
     ("x", "weight", "target", "bias", "low", "low_weight"),
     ("ignore_index", "label_smoothing", "predicts", "summed"),
     guard=_head_guard,
+    converts_inputs=True,
     matmul_flops=_head_flops,
     backward_flops=_head_backward_flops,
     elementwise=lambda node: per_output(node) * node.inputs[1].shape[0],

@@ -11,6 +11,7 @@ from torch import Tensor
 from plait.backends.interpreter import Lowerings
 from plait.backends.torch.attention import attention, sliding_window
 from plait.backends.torch.head import linear_cross_entropy
+from plait.backends.torch.linear import linear
 
 
 def _layernorm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *, eps: float) -> Tensor:
@@ -42,7 +43,7 @@ KERNELS: Lowerings = {
     "math.softmax": torch.softmax,
     "math.log_softmax": torch.log_softmax,
     "math.layernorm": _layernorm,
-    "projection.linear": F.linear,
+    "projection.linear": linear,
     "attention.sdpa": attention,
     "attention.gqa": attention,
     "attention.flash": attention,
