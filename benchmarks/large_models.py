@@ -105,9 +105,9 @@ def fsdp(folder: Path) -> None:
     print("| Workers | Peak of each, GB | When resuming, GB |\n|---|---|---|")
     for workers in (1, 2):
         run = f"{GPT} checkpoint.every=2 train.workers={workers} train.strategy=fsdp cache=false"
-        fresh = plait(folder, run, "train.steps=4")
+        fresh = plait(folder, run, "train.steps=3")
         saved = json.loads((folder / "out/result.json").read_text())["steps"]["train"]["path"]
-        resumed = plait(folder, run, f"train.steps=8 checkpoint.resume={saved}")
+        resumed = plait(folder, run, f"train.steps=5 checkpoint.resume={saved}")
         cells = (", ".join(f"{n / GB:.2f}" for n in p.largest[:workers]) for p in (fresh, resumed))
         print(f"| {workers} | {' | '.join(cells)} |", flush=True)
         watch(folder, "-m", "plait", "cache", "prune", "--models")

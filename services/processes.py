@@ -18,14 +18,18 @@ KEEP_FREED_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": str(2 * 2**30),
     "MALLOC_ARENA_MAX": "1",  # The other arenas unmap their heaps whatever the thresholds.
 }
+# The buffers of each layer's gather would never be reused, and come to several times the model.
+_WHEN_SHARDED = {**KEEP_FREED_MEMORY, "MALLOC_MMAP_THRESHOLD_": str(4 * 2**20)}
 
 
 def starting_variables(planned: PlannedStep) -> dict[str, str]:
     """Read only as a process starts. Ray keeps such a process for tasks that ask for the same."""
     if not (planned.step.uses_backend and planned.setting.backend.device_kind == "cpu"):
         return {}
+    sharded = planned.step.team_size() > 1 and getattr(planned.step, "strategy", "") == "fsdp"
+    malloc = _WHEN_SHARDED if sharded else KEEP_FREED_MEMORY
     # Each step sets its own threads. With none set, Ray would call `torch.set_num_threads`.
-    return {**unless_set(KEEP_FREED_MEMORY), "OMP_NUM_THREADS": "1"}
+    return {**unless_set(malloc), "OMP_NUM_THREADS": "1"}
 
 
 def compile_caches() -> dict[str, str]:
