@@ -128,6 +128,7 @@ def quickstart_perplexity(environment, *overrides):
 
 
 @pytest.mark.timeout(1200)
+@pytest.mark.long
 def test_a_fresh_install_of_the_git_url_reaches_the_quickstarts_result(environment, folder):
     pip_install(environment, f"git+{ROOT.as_uri()}")
     assert quickstart_perplexity(environment) < 80

@@ -18,13 +18,19 @@ _LEAST_ELEMENTS = 2**18
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if _is_slow(weight) and torch.is_grad_enabled():
+    if _is_slow(weight.numel(), weight) and torch.is_grad_enabled():
         return _WidenedBackward.apply(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    return _widened_product(a, b) if _is_slow(a) or _is_slow(b) else a @ b
+    """`b` may be a whole output head, so it is widened a quarter at a time."""
+    if not _is_slow(max(a.numel(), b.numel(), len(a) * b.shape[1]), a):
+        return a @ b
+    total = a.new_zeros((len(a), b.shape[1]), dtype=torch.float32)
+    for left, right in zip(a.chunk(4, 1), b.chunk(4), strict=True):
+        total.addmm_(left.float(), right.float())
+    return total.to(a.dtype)
 
 
 class _WidenedBackward(torch.autograd.Function):
@@ -39,18 +45,14 @@ class _WidenedBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), rows = ctx.saved_tensors, dy.reshape(-1, dy.shape[-1])
-        d_x = None if weight is None else _widened_product(dy, weight)
-        d_weight = None if x is None else _widened_product(rows.T, x.reshape(len(rows), -1))
+        d_x = None if weight is None else product(rows, weight).reshape(*dy.shape[:-1], -1)
+        d_weight = None if x is None else product(rows.T, x.reshape(len(rows), -1))
         return d_x, d_weight, rows.sum(0) if ctx.needs_input_grad[2] else None
 
 
-def _widened_product(a: Tensor, b: Tensor) -> Tensor:
-    return (a.float() @ b.float()).to(a.dtype)
-
-
-def _is_slow(matrix: Tensor) -> bool:
-    is_large_bf16 = matrix.dtype == torch.bfloat16 and matrix.numel() >= _LEAST_ELEMENTS
-    return is_large_bf16 and matrix.is_cpu and not _has_bf16()
+def _is_slow(elements: int, like: Tensor) -> bool:
+    is_large_bf16 = like.dtype == torch.bfloat16 and elements >= _LEAST_ELEMENTS
+    return is_large_bf16 and like.is_cpu and not _has_bf16()
 
 
 @cache

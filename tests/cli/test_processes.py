@@ -110,6 +110,7 @@ def test_a_run_is_quiet_private_and_tidy_and_its_rerun_starts_no_ray(
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.long
 def test_an_interrupted_sweep_is_killed_and_leaves_nothing(
     project, start_plait, mlflow, number, status
 ):

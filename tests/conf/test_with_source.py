@@ -31,11 +31,9 @@ def test_an_experiment_starts_from_the_source_and_not_its_own_sizes(folder, expe
         common += ["sampler.rows=1", "sampler.spec.steps=2"]
     first = run_inline(*common, *FIRST[experiment])
     again = run_inline(*common, f"model.source={first.result.steps['train'].path}")
-    trained, imported = (
-        Path(step.path, "model.safetensors").read_bytes()
-        for step in (first.result.steps["train"], again.result.steps["model"])
-    )
-    assert trained == imported
+    (imported,) = Path(again.result.steps["model"].path).glob("base-*")
+    trained = Path(first.result.steps["train"].path, "model.safetensors")
+    assert trained.read_bytes() == imported.read_bytes()
     if experiment == "diffusion":
         assert again.plan.steps["grid"].step.white == 200
     if experiment == "hawkes":

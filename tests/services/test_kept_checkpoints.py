@@ -115,6 +115,7 @@ def test_an_unfinished_run_has_them_too(project, monkeypatch):
 
     def dying(loop, number, lr):
         if number == 8:
+            loop.writer.wait()
             raise KeyboardInterrupt
         update(loop, number, lr)
 

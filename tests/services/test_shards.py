@@ -56,6 +56,7 @@ def cluster(request):
 
 
 @pytest.mark.parametrize("on_s3", [False, True])
+@pytest.mark.long
 def test_a_death_costs_one_shard_and_a_new_file_only_itself(cluster, project, monkeypatch, on_s3):
     def run(*overrides):
         (log := project / "encoded.log").write_text("")

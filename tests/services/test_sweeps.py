@@ -49,6 +49,7 @@ def test_one_wrong_trial_stops_a_sweep_before_it_starts(project):
     assert not (project / ".plait/store").exists()
 
 
+@pytest.mark.long
 def test_a_search_stops_poor_trials_and_repeats_itself_from_the_cache(mlflow):
     search = [
         *TINY,

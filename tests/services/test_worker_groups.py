@@ -39,14 +39,15 @@ def terminate_worker(project, trapped):
 
 def kill_in_checkpoint(project, trapped):
     (half,) = project.glob(".plait/store/checkpoints/*/.partial-*")
-    assert (half / "model.index.json").exists() and not (half / "checkpoint.json").exists()
+    assert (half / "model.json").exists() and not (half / "checkpoint.json").exists()
     kill_worker(project, trapped)
 
 
 def kill_launcher(project, trapped):
     """The task that called Ray Train, found among the processes of this test's own Ray."""
     ours = psutil.Process().children(recursive=True)
-    (launcher,) = (p for p in ours if "".join(p.cmdline()).strip() == "ray::train")
+    titles = {p: "".join(p.as_dict(["cmdline"])["cmdline"] or ()) for p in ours if p.is_running()}
+    (launcher,) = (p for p, title in titles.items() if title.strip() == "ray::train")
     launcher.kill()
 
 

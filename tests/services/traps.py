@@ -49,6 +49,7 @@ def arm(folder):
                 time.sleep(2)  # A signal is handled when Ray next calls the worker's main thread.
 
     def trapped_update(self, number, lr):
+        self.writer.wait()  # So that each trap finds the same checkpoints every time.
         pass_by(self.context.team.rank, number, "update")
         update(self, number, lr)
 

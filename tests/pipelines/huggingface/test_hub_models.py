@@ -30,6 +30,7 @@ def test_distilgpt2_writes_the_same_greedy_text(on_hub, capsys):
     assert capsys.readouterr().out == tokenizer.decode(ids[0]) + "\n"
 
 
+@pytest.mark.long
 def test_the_sst2_classifier_has_its_known_scores(folder, real_data, on_hub):
     data = [f"data.path={real_data / 'sst2-dev.tsv'}", "data.text=0", "data.label=1"]
     trial = run_inline("experiment=evaluate_classifier", f"model.source={on_hub(BERT)}", *data)

@@ -3,7 +3,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
 from plait.backends.choice import BackendChoice
 from plait.errors import InputError
@@ -13,6 +12,7 @@ from plait.pipelines.data.storage import write_arrays
 from plait.pipelines.step import find_step
 from tests.backends.devices import host
 from tests.pipelines.steps import Steps, rows
+from tests.weights import arrays_in
 
 SERIES = [np.arange(n, dtype=np.float32) + n for n in (3, 1, 0, 5, 2)]
 POINTS = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
@@ -97,7 +97,7 @@ def test_chosen_outputs_splits_and_kept_columns(steps, data):
 
 def test_a_model_runs_with_its_weights_and_lends_them_to_another_graph(steps, data):
     model = steps.run("model.build", LINEAR)
-    weights = load_file(model.path / "model.safetensors")
+    weights = arrays_in(model.path)
     expected = POINTS @ weights["head.map.weight"].T + weights["head.map.bias"]
     made = steps.run("graph.run", {"seed": 7}, model=model, data=data)
     np.testing.assert_allclose(column(made, "y"), expected, rtol=1e-5, atol=1e-6)

@@ -18,6 +18,7 @@ expected = run_inline(*run).records["train"].files["model.safetensors"]
 filler, update = pathlib.Path("disk/filler"), Loop._update
 for full_at, room in ((4, 0), (6, 12_000), (10, 30_000)):
     def fill(loop, number, lr):
+        loop.writer.wait()
         if number == full_at:
             free = os.statvfs("disk")
             filler.write_bytes(bytes(free.f_bavail * free.f_frsize - room))

@@ -15,6 +15,7 @@ from plait.pipelines.reports.product import Product, check_registration
 from plait.pipelines.store import store_at
 from plait.pipelines.store.run_index import model_folder, read_run
 from tests.launching import TEXT, TINY, run_inline, series
+from tests.weights import arrays_in
 
 RUN = "c" * 32
 OVERFIT = [*TINY, "data.validation=held_out.txt", "optimizer.lr=0.05", "train.eval_every=2"]
@@ -162,9 +163,7 @@ def test_fine_tuning_a_lora_run_trains_every_weight(folder):
     text = ["experiment=lora", "data.path=text.txt", "train.context=8", "train.steps=2"]
     lora = run_inline(*text, f"model.source={base}").result.steps["train"].path
     result = run_inline(*text, f"model.source={lora}", "pipeline=fine_tune").result
-    before, after = (
-        load_file(Path(path, "model.safetensors")) for path in (lora, result.steps["train"].path)
-    )
+    before, after = (arrays_in(Path(path)) for path in (lora, result.steps["train"].path))
     assert not [name for name in before if np.array_equal(before[name], after[name])]
     assert "trainable/parameters" not in result.metrics
 

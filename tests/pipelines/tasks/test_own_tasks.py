@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.numpy import load_file
 
 import plait
 from plait.errors import InputError
@@ -20,6 +19,7 @@ from tests.launching import run_inline, states
 from tests.pipelines.models.twins import byte_tokenizer, save_twin
 from tests.pipelines.steps import rows
 from tests.test_docs import blocks
+from tests.weights import arrays_in
 
 REGRESS, OWN_HEAD = (shlex.split(command)[2:] for command in blocks("tasks.md", "sh"))
 QUICK = ["model.source=twin", "train.steps=6", "train.schedule.warmup=1", "optimizer.lr=1e-2"]
@@ -48,7 +48,7 @@ def hidden_states(twin, text):
 
 
 def weights_of(steps):
-    return load_file(Path(steps["train"]["path"], "model.safetensors"))
+    return arrays_in(Path(steps["train"]["path"]))
 
 
 def served(mlflow, result):

@@ -15,6 +15,7 @@ from plait.pipelines.artifacts import Artifact
 from plait.pipelines.data.batches import open_split
 from plait.pipelines.data.sampler import Sampler
 from tests.launching import TINY, run_inline, series
+from tests.weights import arrays_in
 
 LAYERS, HEADS, CONTEXT = 2, 2, 8
 
@@ -39,6 +40,10 @@ def folder_of(trial, step):
     return Path(trial.result.steps[step].path)
 
 
+def first_weights(trial):
+    return {n: torch.from_numpy(x) for n, x in arrays_in(folder_of(trial, "model")).items()}
+
+
 @pytest.mark.parametrize("micro_batch", ["null", 3])
 def test_training_and_scoring_match_pytorch(folder, micro_batch):
     trial = run_inline(
@@ -49,7 +54,7 @@ def test_training_and_scoring_match_pytorch(folder, micro_batch):
         "optimizer.lr=0.01",
         "bench.metrics=[perplexity,accuracy,f1]",
     )
-    first = load_file(folder_of(trial, "model") / "model.safetensors")
+    first = first_weights(trial)
     w = {name: tensor.double().requires_grad_() for name, tensor in first.items()}
     groups = [
         {"params": [t for t in w.values() if t.ndim > 1], "weight_decay": 0.1},
@@ -95,7 +100,7 @@ def test_the_recipe_has_nanogpts_size_and_first_weights(folder):
     overrides = ["experiment=char_lm", "data.path=text.txt", "~steps.train", "~steps.bench"]
     trial = run_inline(*overrides)
     assert plait.plan(overrides)["model"]["parameters"] == 804_096
-    for name, tensor in load_file(folder_of(trial, "model") / "model.safetensors").items():
+    for name, tensor in first_weights(trial).items():
         if "norm" in name:
             assert (tensor == 1).all()
         else:

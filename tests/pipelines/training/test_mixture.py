@@ -137,6 +137,7 @@ def test_a_wrong_mixture_is_refused_before_any_step(folder, override, message):
     assert not list(folder.glob(".plait/store/artifacts/*"))
 
 
+@pytest.mark.long
 def test_a_corpus_on_s3_and_a_text_are_killed_and_resumed(project, mlflow, start_plait):
     with s3_server():
         corpus = pa.compress((project / "sums.jsonl").read_bytes(), "zstd", asbytes=True)
