@@ -22,9 +22,9 @@ import psutil
 RUN = "experiment=char_lm data.path=text.txt model.layers=2 model.width=256 model.context=16"
 RUN += " model.dropout=0.1 train.batch_size=4 train.eval_every=7 train.compile=false"
 RUN += " checkpoint.every=5 cluster.retries=99 steps.bench=null tracking.log_model=false"
-LAYOUTS = {"one worker": "", "two under fsdp": "train.workers=2 train.strategy=fsdp"}
+LAYOUTS = {"one worker": ("", 55), "two under fsdp": ("train.workers=2 train.strategy=fsdp", 35)}
+"""Each with the updates that it is given for a kill, so that the last finds it still training."""
 FILES = ("model.safetensors", "optimizer.safetensors", "best/model.safetensors", "checkpoint.json")
-_UPDATES_FOR_EACH_KILL = 40
 
 
 class Launch:
@@ -53,6 +53,10 @@ class Launch:
                 raise RuntimeError(f"the run ended early, with status {self.driver.returncode}")
             time.sleep(0.005)
 
+    def wait_for_a_checkpoint(self) -> None:
+        before = self.checkpoints("update-*")
+        self.wait_until(lambda: self.checkpoints("update-*") - before)
+
     def result(self) -> list[bytes]:
         if self.driver.wait():
             raise RuntimeError(f"the run failed, with status {self.driver.returncode}")
@@ -63,9 +67,8 @@ class Launch:
 def strike(launch: Launch, draw: random.Random) -> tuple[str, str, str]:
     """Once it is training again. Gives who was hit, by what, and when."""
     left_over = launch.checkpoints(".partial-*")
-    for _ in range(2):  # The first may be the one that a SIGTERM asked for.
-        before = launch.checkpoints("update-*")
-        launch.wait_until(lambda before=before: launch.checkpoints("update-*") - before)  # type: ignore[misc]
+    launch.wait_for_a_checkpoint()  # It may be the one that a SIGTERM asked for.
+    launch.wait_for_a_checkpoint()
     who, how = draw.choice(("driver", "worker")), draw.choice((signal.SIGKILL, signal.SIGTERM))
     family, target = launch.driver.children(recursive=True), launch.driver
     target = draw.choice(launch.workers()) if who == "worker" else target
@@ -75,7 +78,7 @@ def strike(launch: Launch, draw: random.Random) -> tuple[str, str, str]:
     when = "while saving" if launch.checkpoints(".partial-*") - left_over else "between saves"
     target.send_signal(how)
     # A worker that is told to end saves and is given the step again, which takes a moment.
-    psutil.wait_procs([target], timeout=60 if who == "driver" else 3)
+    psutil.wait_procs([target], timeout=60 if who == "driver" else 1)
     if who == "driver":
         for orphan in psutil.wait_procs(family, timeout=3)[1]:
             with suppress(psutil.Error):
@@ -86,8 +89,8 @@ def strike(launch: Launch, draw: random.Random) -> tuple[str, str, str]:
 def main(kills: int = 15, seed: int = 0) -> int:
     draw, same = random.Random(seed), []
     text = " ".join(draw.choices(["the", "quick", "brown", "fox", "jumps", "over"], k=1500))
-    for name, layout in LAYOUTS.items():
-        run, seen = f"{RUN} {layout} train.steps={kills * _UPDATES_FOR_EACH_KILL}", Counter[str]()
+    for name, (layout, updates) in LAYOUTS.items():
+        run, seen = f"{RUN} {layout} train.steps={kills * updates}", Counter[str]()
         with TemporaryDirectory() as calm, TemporaryDirectory() as rough:
             for folder in (calm, rough):
                 Path(folder, "text.txt").write_text(text)
