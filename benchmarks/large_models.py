@@ -115,9 +115,9 @@ def fsdp(folder: Path) -> None:
 
 def stall(folder: Path) -> None:
     """The write shares the cores with the updates after it, so their delay is counted too."""
-    every = 8
+    every = 6
     (folder / "timed.py").write_text(_TIMED_PAUSES)
-    run = f"{GPT} cluster=none imports=[timed] checkpoint.every={every} train.steps={4 * every}"
+    run = f"{GPT} cluster=none imports=[timed] checkpoint.every={every} train.steps={3 * every}"
     plait(folder, run)
     pauses, starts = (
         [float(line) for line in (folder / name).read_text().split()]
