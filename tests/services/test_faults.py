@@ -92,7 +92,7 @@ def test_no_metric_is_lost_while_the_tracking_server_is_down(
         assert "does not answer" in driver.stderr.readline()
         database.start()
         assert "answers again" in driver.stderr.readline()
-        wait_for(lambda: len(losses(mlflow, run_id)) == 6)
+        wait_for(lambda: len(losses(mlflow, run_id)) >= 6)  # Training does not wait for a gate.
 
         server.stop()
         gates.open(6)
