@@ -15,11 +15,7 @@ from plait.pipelines.checkpoints.checkpoint import Position
 from plait.pipelines.checkpoints.parts import Part
 from plait.pipelines.models.folder import describe_model
 from plait.pipelines.models.model import Model
-from plait.pipelines.models.weights import (
-    Places,
-    link_bases,
-    write_index,
-)
+from plait.pipelines.models.weights import Places, link_bases, write_index
 from plait.pipelines.store.run_model import BEST
 
 
@@ -49,7 +45,7 @@ class Contents:
         digests: dict[str, str] = {}
         for inner, part in parts:
             part.write(folder / inner)
-            files = part.digests() if hashed else dict.fromkeys(_files(part.places), "")
+            files = part.digests() if hashed else dict.fromkeys(part.files, "")
             digests |= {Path(inner, name).as_posix(): digest for name, digest in files.items()}
         own = json.dumps([digests, [part.places for _, part in parts]]).encode()
         all_digests, all_places = zip(*map(json.loads, group.gather(own)), strict=True)
@@ -61,10 +57,6 @@ class Contents:
                 type = self.described.type.model_copy(update={"updates": model.update})
                 describe_model(folder / inner, type, self.described.path)
         return {name: digest for each in all_digests for name, digest in each.items()}
-
-
-def _files(places: Places) -> set[str]:
-    return {file for pieces in places.values() for file, _, _ in pieces}
 
 
 def _joined(parts: Sequence[Places]) -> Places:

@@ -44,8 +44,11 @@ class Part:
         self.places: Places = {}
         self.folder: Path | None = None
         """Where its files are, once it has been written."""
-        self._files: set[str] = set()
         self._digests: dict[str, str] = {}
+
+    @property
+    def files(self) -> set[str]:
+        return {file for pieces in self.places.values() for file, _, _ in pieces}
 
     def first_not_finite(self, names: Collection[str]) -> str | None:
         for name in filter(self._shards.__contains__, names):
@@ -57,18 +60,17 @@ class Part:
     def write(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         if self.folder:
-            for name in self._files:
+            for name in self.files:
                 link_or_copy(self.folder / name, folder / name)
         else:
             self.places = write_blocks(folder, self.stem, self._shards, self._rank)
-            self._files = {file for pieces in self.places.values() for file, _, _ in pieces}
             self._shards = {}
-        for name in self._files:
+        for name in self.files:
             flush(folder / name)
         self.folder = folder
 
     def digests(self) -> dict[str, str]:
         assert self.folder
-        for name in self._files - self._digests.keys():
+        for name in self.files - self._digests.keys():
             self._digests[name] = digest_file(self.folder / name)
         return self._digests
