@@ -20,6 +20,14 @@ LEFT_TO_DYNAMO: dict[Any, Callable[..., Any]] = {}
 """Operators that hold a place while a graph is traced, with the function that then takes it."""
 
 
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` with no gradient. The public way to oneDNN copies all three, and the result."""
+    if not weight.T.is_contiguous():  # With other strides it takes a plain loop.
+        weight = weight.contiguous()
+    bias = bias if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
 def is_being_traced() -> bool:
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
