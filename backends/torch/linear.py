@@ -1,9 +1,9 @@
 """Matrix products, where PyTorch's own choice of kernel for a CPU is a slow one.
 
-In float32 it calls MKL, which leaves AVX-512 unused on AMD's processors. oneDNN is twice as quick.
+In float32 it calls MKL, which leaves AVX-512 unused on AMD's processors. oneDNN does use it.
 
-In bfloat16, on a CPU that has no instructions for it, only `x @ w.T` has a good kernel. The products
-of a backward pass take a plain loop, which is some thirty times slower than widening both factors.
+In bfloat16, on a CPU that has no instructions for it, only `x @ w.T` has a good kernel. A backward
+pass's products take a plain loop, which is some thirty times slower than widening both factors.
 """
 
 from __future__ import annotations
