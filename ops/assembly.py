@@ -17,6 +17,10 @@ from plait.ops.spec import Definition, InputSpec, ModelSpec, NodeSpec, in_order,
 from plait.ops.tracing import Rewrite, Tracer, named, tracer
 from plait.ops.types import Precision, TensorType, is_float
 
+_DETAILS = {"eps", "bias"}
+"""Settings that a template hands to a slot only if its op takes them. Any other key, such as
+`causal`, says what the part is to do, and must not be lost without a word."""
+
 
 def build_graph(
     spec: ModelSpec,
@@ -177,7 +181,8 @@ class Namespace:
             filler = self.settings[node.slot]
             filler = {"op": filler} if isinstance(filler, str) else filler
             filled = validate(NodeSpec, filler, f"{tracer().origin.root}.{node.slot}")
-            node = filled.model_copy(update={"config": merged(node.config, filled.config)})
+            config = self._taken_by(filled, merged(node.config, filled.config), node.slot)
+            node = filled.model_copy(update={"config": config})
         op = str(resolve(node.op, self.settings))
         base = resolve(node.base, self.settings) or {}
         if not isinstance(base, Mapping):
@@ -191,6 +196,30 @@ class Namespace:
             if value is not None:  # Null leaves the op's default.
                 config[key] = self.subgraph(value) if key in graphs else value
         return op, config
+
+    def _taken_by(self, filler: NodeSpec, config: Mapping[str, Any], slot: str) -> dict[str, Any]:
+        """A slot's config, less the template's details that the op in it has no key for."""
+        op = str(resolve(filler.op, self.settings))
+        if op in self.definitions:
+            keys = {*self.definitions[op].config}
+        else:
+            declared = find_op(op, list(self.definitions))
+            keys = {*declared.signature.parameters}
+        details = {key for key in _DETAILS - keys if mentioned(config.get(key))}
+        kept = {key: value for key, value in config.items() if key not in details}
+        unknown = [k for k in kept if k not in keys and resolve(kept[k], self.settings) is not None]
+        if unknown:
+            place = f"{tracer().origin.root}.{slot}"
+            nulls = " ".join(f"++{place}.config.{key}=null" for key in unknown)
+            close = suggest(unknown[0], keys) if len(unknown) == 1 else ""
+            raise InputError(
+                f"{', '.join(unknown)}: unknown key of {op}",
+                place=f"{place}.config",
+                hint=close
+                if close.startswith("did you mean")
+                else f"give the op that key or, if it does without, set {nulls}",
+            )
+        return kept
 
     def _expand(
         self, definition: Definition, inputs: Mapping[str, Any], config: Mapping[str, Any]

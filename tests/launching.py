@@ -65,7 +65,6 @@ TOPICS = [
     "data.text=text",
     "data.label=label",
     "data.validation_fraction=0.25",
-    "+steps.model.in.data=data",
     "model.layers=1",
     "model.heads=2",
     "model.width=16",

@@ -9,3 +9,9 @@ steps:
   bench: {in: {model: train}}
 
 train: {mix: "${data.mix}"}
+
+from_scratch:
+  steps:  # A new model has no tokenizer of its own.
+    tokenizer: {op: tokenizer.train, in: {data: data}, base: "${tokenizer}"}
+    model:     {in: {tokenizer: tokenizer}}
+    tokens:    {in: {tokenizer: tokenizer}}

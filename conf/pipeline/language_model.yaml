@@ -17,3 +17,7 @@ with_source:
     model:  {in: {tokenizer: null}}
     tokens: {in: {tokenizer: model}}
   context: ${oc.select:model.context}  # The batch size was chosen for this, and not for thousands.
+
+with_labels:
+  steps:  # The data's task gives the model its head.
+    model: {in: {data: data}}

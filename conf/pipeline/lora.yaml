@@ -9,3 +9,5 @@ steps:
   train:  {in: {model: lora}}
 
 lora: {targets: null, rank: 8, alpha: null, dropout: 0.0, also_train: null}
+
+from_scratch: null  # A LoRA on random weights would learn nothing.

@@ -14,3 +14,6 @@ generate:
   top_k: null
   top_p: null
   checkpoint: ${bench.checkpoint}
+
+with_labels:
+  steps: {sample: null}

@@ -34,6 +34,7 @@ from plait.api.hydra_settings import refuse_overrides, refuse_unsupported
 from plait.api.model_source import apply_source
 from plait.api.references import learn_references, linked
 from plait.api.run_references import RunReferences
+from plait.api.variants import VARIANTS
 from plait.api.yaml_files import UserFiles
 from plait.credentials import learn
 from plait.errors import InputError, PlaitError, suggest
@@ -178,7 +179,7 @@ def resolved(config: DictConfig, overrides: Sequence[str], runs: RunReferences) 
     learn_references(raw, own=(*_SECTIONS, *Manifest.model_fields.keys() - {"steps"}))
     used = _sections_in_use(raw)
     unused = frozenset(raw) - used
-    for key in unused.difference(_SECTIONS, ["with_source"]):
+    for key in unused.difference(_SECTIONS, VARIANTS):
         hint = suggest(key, used | set(_SECTIONS))
         if key in ("experiment", "pipeline"):
             hint = f"a file in conf/{key} must begin with the line `# @package _global_`"

@@ -1,4 +1,4 @@
-"""`model.source` beside a template: the source takes its place, as conf/config.yaml describes."""
+"""Fits the pipeline to where its model comes from: a template, or a source in its place."""
 
 from __future__ import annotations
 
@@ -10,25 +10,59 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from plait.api.choices import choice_of, leaves, overridden_keys, packaged_file, stated_by
+from plait.api.variants import apply_variant, import_named, needs_head
 from plait.errors import InputError
 from plait.ops.spec import merged
 from plait.pipelines.building.locating import locate
 from plait.pipelines.models.model import Model
 from plait.pipelines.models.templates import template
-from plait.pipelines.planning.code.modules import import_modules
 
 
 def apply_source(config: DictConfig, overrides: Sequence[str]) -> None:
     raw: Any = OmegaConf.to_container(config)
-    model, steps = raw.get("model"), raw.get("steps")
-    if not (isinstance(model, dict) and "graph" in model and isinstance(steps, dict)):
+    model, typed = raw.get("model"), overridden_keys(overrides)
+    if not (isinstance(model, dict) and isinstance(raw.get("steps"), dict)):
         return
-    steps = {name: step for name, step in steps.items() if isinstance(step, dict)}
-    if not config.model.get("source"):
-        for name in (name for name, step in steps.items() if step.get("base") == "${model}"):
-            _require_tokenizer(steps, name)
+    if raw.get("with_labels") and needs_head(config):
+        apply_variant(config, "with_labels", typed)
+    if "graph" not in model:
         return
-    typed = overridden_keys(overrides)
+    _refill_slots(config.model, model)
+    if config.model.get("source"):
+        _start_from_source(config, model, typed)
+    else:
+        _start_from_scratch(config, typed)
+
+
+def _steps(config: DictConfig) -> dict[str, dict[str, Any]]:
+    raw: Any = OmegaConf.to_container(config.steps)
+    return {name: step for name, step in raw.items() if isinstance(step, dict)}
+
+
+def _refill_slots(section: DictConfig, model: dict[str, Any]) -> None:
+    """`model.attention=OP` means `model.attention.op=OP`, and so keeps `causal` and the like."""
+    for name, usual in _packaged_template().items():
+        is_slot, op = isinstance(usual, dict) and "op" in usual, model.get(name)
+        if is_slot and isinstance(op, str) and "$" not in op:
+            section[name] = model[name] = {**usual, "op": op}
+
+
+def _start_from_scratch(config: DictConfig, typed: set[str]) -> None:
+    if _lacks_tokenizer(_steps(config)):
+        apply_variant(config, "from_scratch", typed)
+    if _lacks_tokenizer(_steps(config)):
+        raise InputError(
+            "is a template, with no weights and no tokenizer, but this pipeline starts from a "
+            "pretrained model",
+            place="model",
+            hint="name a hub model, a folder or a run with model.source=... instead; or, to train "
+            "it from scratch, add pipeline=fine_tune",
+        )
+
+
+def _start_from_source(config: DictConfig, model: Mapping[str, Any], typed: set[str]) -> None:
+    raw: Any = OmegaConf.to_container(config)
+    steps = _steps(config)
     if "model" in typed and not stated_by("model").get("source"):
         raise InputError(
             f"brings a graph of its own, but model={choice_of('model')} was asked for",
@@ -51,12 +85,18 @@ def apply_source(config: DictConfig, overrides: Sequence[str]) -> None:
         _fit_to_source(config, window)
 
 
-def _own_settings(model: Mapping[str, Any], typed: set[str]) -> dict[str, Any]:
-    """All but what packaged files say of the template. The imported model takes or refuses each."""
+def _packaged_template() -> dict[str, Any]:
+    """What Plait's own files say of the chosen model."""
     packaged: dict[str, Any] = {}
     for name in (*stated_by("model").get("defaults", ()), choice_of("model")):
         if packaged_file(f"model/{name}"):
             packaged = merged(packaged, template(str(name)))
+    return packaged
+
+
+def _own_settings(model: Mapping[str, Any], typed: set[str]) -> dict[str, Any]:
+    """All but what packaged files say of the template. The imported model takes or refuses each."""
+    packaged = _packaged_template()
     experiment = packaged_file(f"experiment/{choice_of('experiment')}")
     # Its references, such as to the size of the data's images, hold for any model.
     if not stated_by("experiment"):  # Or else a file of the user's has its name.
@@ -83,27 +123,21 @@ def _fit_to_source(config: DictConfig, window: object) -> None:
 
 
 def _open(config: DictConfig) -> Model:
-    if OmegaConf.is_list(config.get("imports")):  # The model may have ops of the user's.
-        import_modules(map(str, config.imports))
+    import_named(config)  # The model may have ops of the user's.
     source = locate(str(config.model.source), config.model.get("revision", "main"))
     # Only the body matters, and a head that is to be replaced need not be implemented.
     return source.model(new_head=True)
 
 
-def _require_tokenizer(steps: Mapping[str, Any], builder: str) -> None:
-    """Refuse a template in a pipeline that takes its tokenizer from a pretrained model."""
-    wiring = [step["in"] for step in steps.values() if isinstance(step.get("in"), dict)]
-    own = steps[builder].get("in") or {}
-    has_none = isinstance(own, dict) and "tokenizer" not in own
-    if has_none and any(inputs.get("tokenizer") == builder for inputs in wiring):
-        raise InputError(
-            "is a template, with no weights and no tokenizer, but this pipeline starts from a "
-            "pretrained model",
-            place="model",
-            hint="name a hub model, a folder or a run with model.source=... instead; or, to train "
-            "the template from scratch, add pipeline=language_model (and for labelled data, "
-            "+steps.model.in.data=data)",
-        )
+def _lacks_tokenizer(steps: Mapping[str, Any]) -> bool:
+    """Whether a step takes its tokenizer from the manifest's model, which is given none."""
+    wiring = {name: step.get("in") or {} for name, step in steps.items()}
+    named = {name: inputs for name, inputs in wiring.items() if isinstance(inputs, dict)}
+    suppliers = [inputs.get("tokenizer") for inputs in named.values()]
+    return any(
+        steps[name].get("base") == "${model}" and "tokenizer" not in inputs and name in suppliers
+        for name, inputs in named.items()
+    )
 
 
 def _only(data: Any, path: Sequence[str]) -> Any:

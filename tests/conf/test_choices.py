@@ -6,7 +6,7 @@ from plait.api.composition import App
 from plait.errors import InputError
 from tests.launching import TOPICS, run_inline, write_topics
 
-PRETRAINED = ["classify", "lora", "instruct", "evaluate_lm", "evaluate_classifier"]
+PRETRAINED = ["lora", "instruct", "evaluate_lm", "evaluate_classifier"]
 
 
 def write(folder, name, text):
@@ -23,18 +23,37 @@ def test_a_template_is_not_displaced_by_an_experiments_source(folder, experiment
 
 
 def test_nor_is_one_that_an_experiment_file_chooses(folder):
-    text = "# @package _global_\ndefaults: [classify, {override /model: bert}]\n"
+    text = "# @package _global_\ndefaults: [lora, {override /model: bert}]\n"
     write(folder, "experiment/mine", text)
     with pytest.raises(InputError, match="is a template, with no weights"):
         App().compose(["experiment=mine", "data.path=text.txt"])
 
 
-def test_the_way_out_trains_the_template(folder):
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        ["experiment=classify"],
+        ["experiment=classify", "pipeline=language_model"],
+        ["experiment=classify", "pipeline=language_model", "+steps.model.in.data=data"],
+        [],  # The quickstart, less its sample of text.
+    ],
+)
+def test_labelled_text_trains_a_template_from_scratch(folder, chosen):
     write_topics(folder)
-    small = [override for override in TOPICS if not override.startswith("train.")]
-    trial = run_inline("experiment=classify", "model=bert", *small, "train.steps=2")
+    small = [override for override in TOPICS if not override.startswith(("train.", "pipeline="))]
+    trial = run_inline(*chosen, "model=bert", *small, "train.steps=2")
     model = trial.records["train"].type
     assert (model.lineage, model.spec.settings["segments"], len(model.labels)) == (None, 2, 3)
+    assert trial.plan.steps.keys() == {"data", "tokenizer", "tokens", "model", "train", "bench"}
+
+
+def test_a_language_model_does_not_wait_for_the_data(folder):
+    for overrides in (
+        [],
+        ["experiment=pretrain", "data.path=a"],
+        ["data.prompt=a", "data.response=b"],
+    ):
+        assert App().compose(overrides).values["steps"]["model"]["in"] == {"tokenizer": "tokenizer"}
 
 
 @pytest.mark.parametrize("experiment", ["quickstart", "classify"])

@@ -134,7 +134,7 @@ def test_one_class_is_not_trained_on(folder):
     Path("a.csv").write_text("text,label\n" + "".join(f"row {n},x\n" for n in range(20)))
     data = ["data.path=a.csv", "data.text=text", "data.label=label", "data.classes=[x,y]"]
     with pytest.raises(InputError, match="every training row has the label 'x'"):
-        run_inline(*SMALL, *SHORT, *data, "+steps.model.in.data=data")
+        run_inline(*SMALL, *SHORT, *data)
 
 
 @pytest.mark.parametrize(
