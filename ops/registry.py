@@ -107,7 +107,11 @@ class Op(Generic[P, R]):
         names = {p.name for p in self.inputs}
         config = {key: value for key, value in keywords.items() if key not in names}
         given = {key: value for key, value in keywords.items() if key in names}
-        return bind_inputs(self.inputs, args, given), dict(validate(self.schema, config))
+        inputs = bind_inputs(self.inputs, args, given)
+        for p in self.inputs:
+            if p.annotation in ("Value", Value) and p.name in inputs and inputs[p.name] is None:
+                raise InputError(f"input {p.name} is null", hint="give it a node or a number")
+        return inputs, dict(validate(self.schema, config))
 
     def apply(self, inputs: Mapping[str, Any], config: Mapping[str, Any]) -> R:
         """Expand the op on what `bind` gave, and record the call."""

@@ -6,7 +6,7 @@ import graphlib
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import Field, StringConstraints, field_validator, model_validator
 
 from plait.errors import InputError
 from plait.ops.schema import Config
@@ -43,6 +43,11 @@ class Definition(Config):
     output: Any = None
     """A reference, or a list or mapping of them. By default the last node."""
 
+    @field_validator("graph", mode="before")
+    @classmethod
+    def _without_deleted_nodes(cls, graph: Any) -> Any:
+        return _without_nulls(graph)
+
 
 class InputSpec(Config):
     """A tensor that a model takes."""
@@ -76,10 +81,16 @@ class ModelSpec(Config):
         known = {key: value for key, value in data.items() if key in cls.model_fields}
         others = {key: value for key, value in data.items() if key not in known}
         for key in ("inputs", "graph", "outputs", "body_outputs", "definitions"):
-            # Merging cannot delete, so a null takes out what a parent template had.
-            if isinstance(known.get(key), dict):
-                known[key] = {name: part for name, part in known[key].items() if part is not None}
+            if key in known:
+                known[key] = _without_nulls(known[key])
         return {**known, "settings": {**known.get("settings", {}), **others}}
+
+
+def _without_nulls(section: Any) -> Any:
+    """Merging cannot delete, so a null takes out what a parent template had."""
+    if not isinstance(section, dict):
+        return section
+    return {name: part for name, part in section.items() if part is not None}
 
 
 def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,13 +102,20 @@ def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def in_order(needs: Mapping[str, Iterable[str]]) -> list[str]:
-    """The names as written, except that each comes after those that it needs."""
-    needs = {name: [n for n in needed if n in needs] for name, needed in needs.items()}
+def cycle_in(needs: Mapping[str, Iterable[str]]) -> list[str]:
+    """Names that need each other, with the first one again at the end. Empty if there are none."""
     try:
         graphlib.TopologicalSorter(needs).prepare()
     except graphlib.CycleError as error:
-        raise InputError(f"these nodes form a cycle: {' -> '.join(error.args[1])}") from None
+        return error.args[1]
+    return []
+
+
+def in_order(needs: Mapping[str, Iterable[str]]) -> list[str]:
+    """The names as written, except that each comes after those that it needs."""
+    needs = {name: [n for n in needed if n in needs] for name, needed in needs.items()}
+    if cycle := cycle_in(needs):
+        raise InputError(f"these nodes form a cycle: {' -> '.join(cycle)}")
     done: dict[str, None] = {}
     pending = list(reversed(needs))
     while pending:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from plait.credentials import redact
@@ -13,6 +13,8 @@ class PlaitError(Exception):
     """An expected failure, printed as one message without a traceback."""
 
     exit_status = 1
+    others: Sequence[PlaitError] = ()
+    """Further errors that the same check found, which are printed below this one."""
 
     def __init__(self, message: str, *, place: str = "", hint: str = "") -> None:
         # Here, since a worker may know credentials that the driver does not.
@@ -21,7 +23,8 @@ class PlaitError(Exception):
 
     def __str__(self) -> str:
         text = f"{self.place}: {self.message}" if self.place else self.message
-        return redact(f"{text}\n  {self.hint}" if self.hint else text)
+        text = f"{text}\n  {self.hint}" if self.hint else text
+        return redact("\nerror: ".join([text, *map(str, self.others)]))
 
 
 class InputError(PlaitError, ValueError):

@@ -9,11 +9,12 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from plait.ops.assembly import Namespace, build_graph
+from plait.ops.assembly import build_graph
 from plait.ops.expressions import mentioned, resolve
 from plait.ops.fingerprint import fingerprint
 from plait.ops.graph import Graph
 from plait.ops.lazy import Weights
+from plait.ops.namespace import Namespace
 from plait.ops.registry import user_ops
 from plait.ops.schema import Config
 from plait.ops.sizes import Size, symbol

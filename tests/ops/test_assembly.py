@@ -6,10 +6,12 @@ import pytest
 from plait.backends.choice import BackendChoice
 from plait.backends.selection import open_backend
 from plait.errors import InputError
-from plait.ops.assembly import build_graph, refuse_unused_settings
+from plait.ops.assembly import assemble, build_graph, refuse_unused_settings
 from plait.ops.expressions import resolve
+from plait.ops.findings import UNKNOWN
 from plait.ops.schema import validate
 from plait.ops.spec import ModelSpec
+from plait.ops.tracing import Tracer
 
 
 def linear(source, width=4, **config):
@@ -96,6 +98,8 @@ MISTAKES = [
     ({"a": {"op": "me", "in": "x"}}, {"definitions": {"me": {"graph": {"b": {"op": "me", "in": "x"}}}}}, r"nested deeper"),
     ({"a": {"op": "control.repeat", "in": "x", "config": {"count": 10**9}}}, {}, r"count: .*10000"),
     ({"a": {"op": "train.optimizer.adamw", "in": ["x", "x"]}}, {}, r"is an optimizer"),
+    ({"a": {**ADD, "in": [None, "x"]}}, {}, r"model.a \(math.add\): input a is null"),
+    ({"x": linear("x")}, {}, r"model.x: 'x' names both"),
     ({"a": {"opp": "math.add"}}, {}, r"model.graph.a.opp: unknown key"),
 ]  # fmt: skip
 
@@ -104,6 +108,61 @@ MISTAKES = [
 def test_a_mistake_is_reported_with_its_place(graph, more, message):
     with pytest.raises(InputError, match=message):
         build_graph(spec(graph, **more))
+
+
+def places(graph, **more):
+    with pytest.raises(InputError) as raised:
+        build_graph(spec(graph, **more))
+    errors = [raised.value, *raised.value.others]
+    assert str(raised.value).count("\nerror: ") == len(errors) - 1
+    return [error.place.split()[0] for error in errors]
+
+
+def test_every_mistake_is_reported_and_none_that_only_follows_from_another():
+    graph = {
+        "narrow": linear("x", 3),
+        "shapes": {**ADD, "in": ["x", "narrow"]},
+        "after": linear("shapes.q"),
+        "typo": linear("after", bais=True),
+        "loop": linear("loop"),
+        "lost": linear("$nowhere"),
+        "last": {**ADD, "in": ["typo", "loop"]},
+    }
+    found = places(graph, tie={"after.weight": "typo.weight"}, outputs={"y": "lats"})
+    assert set(found) == {
+        f"model.{name}" for name in ("shapes", "typo", "loop", "lost", "outputs.y")
+    }
+
+
+@pytest.mark.parametrize("first", ["math.neg", "math.nag"])
+def test_a_mistake_in_a_repeat_is_reported_once_even_behind_another(first):
+    layer = {"graph": {"spare": linear("x", bais=True), "dense": linear("x")}}
+    stack = {"op": "control.repeat", "in": "first", "config": {"count": 5, "body": "layer"}}
+    graph = {"first": {"op": first, "in": "x"}, "stack": stack}
+    expected = (
+        ["model.stack.0.spare"] if first == "math.neg" else ["model.first", "model.stack.spare"]
+    )
+    assert places(graph, definitions={"layer": layer}) == expected
+
+
+def test_what_does_not_depend_on_a_mistake_keeps_its_shape():
+    pair = {"graph": {"good": linear("x", 3), "bad": linear("x", -1)}, "output": ["good", "bad"]}
+    graph = {"pair": {"op": "pair", "in": "x"}, "a": linear("pair.0", 7), "b": linear("pair.1")}
+    _, findings = assemble(spec(graph, definitions={"pair": pair}), {}, Tracer())
+    assert [fault.path for fault in findings.faults] == ["pair.bad"]
+    assert str(findings.results["a"].type) == "float32[batch, 7]"
+    assert findings.results["b"] is UNKNOWN
+
+
+def test_a_definition_that_uses_itself_twice_is_refused_at_once():
+    me = {"graph": {"a": {"op": "me", "in": "x"}, "b": {"op": "me", "in": "a"}}}
+    assert len(places({"a": {"op": "me", "in": "x"}}, definitions={"me": me})) == 2
+
+
+def test_a_null_takes_out_a_definitions_node_and_a_named_input():
+    block = {"graph": {"a": linear({"x": "x", "mask": None}, 3), "b": None}}
+    graph = {"block": {"op": "block", "in": {"x": "x", "mask": None}}}
+    assert build_graph(spec(graph, definitions={"block": block})).outputs["y"].shape[1] == 3
 
 
 def test_a_setting_that_nothing_reads_is_refused():

@@ -13,10 +13,10 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from plait.errors import InputError
 from plait.ops import ZEROS, Init, Value, parameter, scope
 from plait.ops import tensor as T
-from plait.ops.assembly import Namespace
 from plait.ops.catalogue.probability import dropout
 from plait.ops.catalogue.projection import linear
 from plait.ops.graph import Site, flatten, members
+from plait.ops.namespace import Namespace
 from plait.ops.schema import Config
 from plait.ops.sizes import larger, show
 from plait.ops.spec import ModelSpec
