@@ -49,6 +49,7 @@ train:
   context: null
   pack: false     # fill windows with whole rows, such as instructions
   isolate: false  # keep the documents that experiment=pretrain packs from seeing each other
+  augment: null   # for images: {min_area, max_ratio, flip}
   clip: 1.0
   precision: fp32
   compile: auto

@@ -20,6 +20,7 @@ from plait.pipelines.context import Setting
 _BUILT_IN = (
     "building.build",
     "building.load",
+    "building.preprocessing",
     "checkpoints.steps",
     "data.load",
     "data.media.audio",

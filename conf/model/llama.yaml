@@ -1,5 +1,5 @@
 # A Llama-style decoder: rotary positions, RMS norms, grouped queries and a gated feed-forward.
-# With `window` it is Mistral, and with `qkv_bias` Qwen2.
+# With `window` it is Mistral, with `qkv_bias` Qwen2, and with `qk_norm` Qwen3.
 layers: 4
 heads: 4
 kv_heads: $heads
@@ -14,6 +14,7 @@ rope_scaling: null  # {factor}, or Llama 3's {factor, low, high, context}.
 qkv_bias: false
 out_bias: false
 mlp_bias: false
+qk_norm: false  # Whether each head's queries and keys are normalised.
 dropout: 0.0  # Of the attention weights.
 eps: 1e-5
 std: 0.02
@@ -40,8 +41,10 @@ definitions:
       q_heads: {op: shape.view_as_heads, in: q, config: {num_heads: $heads}}
       k_heads: {op: shape.view_as_heads, in: k, config: {num_heads: $kv_heads}}
       v_heads: {op: shape.view_as_heads, in: v, config: {num_heads: $kv_heads}}
-      q_turned: {slot: rope, in: q_heads}
-      k_turned: {slot: rope, in: k_heads}
+      q_norm: {slot: norm, in: q_heads, when: $qk_norm}
+      k_norm: {slot: norm, in: k_heads, when: $qk_norm}
+      q_turned: {slot: rope, in: q_norm}
+      k_turned: {slot: rope, in: k_norm}
       mix: {slot: attention, in: [q_turned, k_turned, v_heads]}
       merge: {op: shape.merge_heads, in: mix}
       out: {op: projection.linear, in: merge, config: {out_features: $width, bias: $out_bias, init: {std: $std}}}

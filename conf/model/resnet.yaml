@@ -5,6 +5,8 @@ channels: 3
 image_size: 32
 classes: null  # The data's.
 white: 255     # The value of a full pixel.
+pixel_mean: [0.5]  # As shares of `white`: one for all channels, or one for each.
+pixel_std: [0.5]
 width: 16
 depths: [1, 1, 1, 0]  # Blocks in each of four stages, each twice as wide as the last; 0 for none.
 block: basic
@@ -53,7 +55,7 @@ definitions:
       rest: {op: control.repeat, in: entry, config: {count: $depth - 1, body: {op: $block, config: {size: $size}}}}
 
 graph:
-  centred: {op: math.axpy, in: [image, -1], config: {alpha: 2 / $white}}
+  centred: {op: image.normalize, in: image, config: {mean: $pixel_mean, std: $pixel_std, white: $white}}
   stem: {op: unit, in: centred, config: {size: $width, kernel: $stem, stride: 2 if $stem > 3 else 1}}
   pool: {op: pooling.max_pool2d, in: stem, when: $stem > 3, config: {kernel_size: 3, stride: 2, padding: 1}}
   stage1: {op: stage, in: pool, when: "$depths[0]", config: {size: $width, depth: "$depths[0]", stride: 1}}

@@ -4,17 +4,22 @@ channels: 3
 image_size: 32
 classes: null  # The data's.
 white: 255     # The value of a full pixel.
+pixel_mean: [0.5]  # As shares of `white`: one for all channels, or one for each.
+pixel_std: [0.5]
 patch: 4
 layers: 3
 heads: 4
 width: 64
 hidden: 4 * $width
+qkv_bias: true
 dropout: 0.0
+embedding_dropout: 0.0
+attention_dropout: 0.0
 eps: 1e-6
 label_smoothing: 0.0
 
 # Slots: model.attention.op=my.attention swaps one part.
-attention: {op: attention.sdpa, config: {}}
+attention: {op: attention.sdpa, config: {dropout: $attention_dropout or null}}
 activation: {op: activation.gelu, config: {}}
 norm: {op: math.layernorm, config: {eps: $eps}}
 
@@ -25,7 +30,7 @@ inputs:
 definitions:
   self_attention:
     graph:
-      qkv: {op: projection.fused_qkv, in: x, config: {d_q: $width}}
+      qkv: {op: projection.fused_qkv, in: x, config: {d_q: $width, bias: $qkv_bias}}
       q: {op: shape.view_as_heads, in: qkv.q, config: {num_heads: $heads}}
       k: {op: shape.view_as_heads, in: qkv.k, config: {num_heads: $heads}}
       v: {op: shape.view_as_heads, in: qkv.v, config: {num_heads: $heads}}
@@ -49,11 +54,12 @@ definitions:
       sum: {op: math.add, in: [attended, mlp]}
 
 graph:
-  centred: {op: math.axpy, in: [image, -1], config: {alpha: 2 / $white}}
+  centred: {op: image.normalize, in: image, config: {mean: $pixel_mean, std: $pixel_std, white: $white}}
   patches: {op: embedding.patches, in: centred, config: {patch_size: $patch, d_model: $width}}
   class_token: {op: embedding.prepend, in: patches}
   positions: {op: positional.learned, in: class_token, config: {context: ($image_size // $patch) * ($image_size // $patch) + 1}}
-  layers: {op: control.repeat, in: positions, config: {count: $layers, body: block}}
+  drop: {op: math.dropout, in: positions, config: {p: $embedding_dropout}}
+  layers: {op: control.repeat, in: drop, config: {count: $layers, body: block}}
   first: {op: pooling.sequence, in: layers, config: {mode: first}}
   norm: {slot: norm, in: first}
   head: {op: projection.linear, in: norm, config: {out_features: $classes}}

@@ -4,8 +4,9 @@ steps:
   data:   {op: data.huggingface, base: "${data}", each: {key: mix, without: [weight], join: data.mix}}
   model:  {op: model.build, base: "${model}"}
   tokens: {op: tokenizer.encode, in: {data: data, tokenizer: model}, base: "${encode}", each: {input: data, join: data.mix}}
-  bench:  {op: bench.evaluate, in: {model: model, data: tokens}, base: "${bench}", backend: null}
+  bench:  {op: bench.evaluate, in: {model: model, data: "${examples}"}, base: "${bench}", backend: null}
 
+examples: tokens  # the step whose rows the model is given
 data: {mix: null}  # as in language_model
 
 # What is null is as the model was trained.

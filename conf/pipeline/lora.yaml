@@ -4,7 +4,7 @@ defaults:
   - fine_tune
 
 steps:
-  before: {op: bench.evaluate, in: {model: model, data: tokens}, base: "${bench}", config: {checkpoint: last}}
+  before: {op: bench.evaluate, in: {model: model, data: "${examples}"}, base: "${bench}", config: {checkpoint: last}}
   lora:   {op: model.lora, in: {model: model}, base: "${lora}"}
   train:  {in: {model: lora}}
 

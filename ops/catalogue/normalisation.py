@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from plait.errors import InputError
@@ -162,3 +163,26 @@ def batchnorm(
     for state, seen in zip(running, (mean, variance * count / (count - 1)), strict=True):
         state.assign(state.value + momentum * (T.stop_gradient(seen).reshape(-1) - state.value))
     return _per_channel(_standardised(x, mean, variance, eps), affine, init)
+
+
+@op(
+    "image.normalize",
+    formula="(x / white - mean) / std",
+    refs=["torchvision.transforms.Normalize"],
+    example="uniform(0, 255, 2, 3, 2, 2), mean=[0.4, 0.5, 0.6], std=[0.25]",
+    numerics="full",
+)
+def normalize(
+    x: Value,
+    *,
+    mean: tuple[float, ...],
+    std: tuple[PositiveFloat, ...],
+    white: PositiveFloat = 255,
+) -> Value:
+    """Standardises images [B, C, H, W] by fixed numbers: one for all channels, or one for each."""
+    T.expect_axes(x, "x", "B, C, H, W")
+    for name, numbers in (("mean", mean), ("std", std)):
+        if len(numbers) not in (1, x.shape[1]):
+            raise InputError(f"{name} has {len(numbers)} numbers, for {x.shape[1]} channel(s)")
+    means, stds = (np.broadcast_to(each, int(x.shape[1]))[:, None, None] for each in (mean, std))
+    return T.constant(1 / (white * stds)) * T.to_float(x) - T.constant(means / stds)

@@ -87,6 +87,8 @@ class Task:
     """Whether each row's `text`, or each text file, is a document of one stream of tokens."""
     chat: ClassVar[bool | None] = False
     """Whether rows go through the chat template. None is if asked, or as the model was trained."""
+    takes_files: ClassVar[bool] = False
+    """Whether its MLflow model is sent image or sound files, and not the arrays made of them."""
     columns: ClassVar[Mapping[str, PerToken]] = {TOKENS: PerToken()}
     """Those that `encode` makes. Roles that are numbers are columns as they are."""
     head: ClassVar[str | Mapping[str, str]] = ""

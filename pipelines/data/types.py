@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, PositiveInt, field_validator
 
 from plait.errors import InputError
 from plait.ops.schema import Config
@@ -17,6 +18,7 @@ TOKENS, TARGETS = "tokens", "targets"
 """The columns of a text's ids, and of the id that each of those is to predict."""
 LABEL = "label"
 """The column of a row's class."""
+IMAGE = "image"
 FILE_BREAK = "\0"
 """Stands between the files of a continuous text whose task packs them. No text may hold it."""
 
@@ -61,13 +63,31 @@ class Column(Config):
 MASK = Column(dtype="bool", shape=(None,))
 
 
+Resample = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+"""In the order of Pillow's numbers for them."""
+
+
+class Resize(Config):
+    """How an image is scaled, before its central square is cut out."""
+
+    side: PositiveInt
+    keep_aspect: bool = True
+    """Whether only its shorter side becomes `side` pixels, rather than both."""
+    resample: Resample = "bicubic"
+
+
 class Media(Config):
-    """The form that a column's images or clips were brought to."""
+    """The form that a column's images or clips were brought to, and how their files were read."""
 
     column: str
     shape: tuple[int | None, ...]
     sample_rate: int | None = None
     """In hertz, for sound."""
+    truncate: bool = False
+    resize: Resize | None = None
+    """By default, an image's largest central square is scaled to the shape."""
+    white: float | None = None
+    first_frame: bool = False
 
 
 class Dataset(ArtifactType):

@@ -61,7 +61,7 @@ def checked(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
         if any(value not in allowed for value in as_list(usual[name])):
             raise not_implemented(name, usual[name], f"only {json.dumps(only[name])} is")
 
-    read = [key.name for key in family.settings.values()]
+    read = [key.name for key in (*family.settings.values(), *family.implied)]
     known = {*_READ_FOR_ALL, *read, *only, *_HARMLESS, *family.harmless}
     for name, value in usual.items():
         if name not in known and value is not None:

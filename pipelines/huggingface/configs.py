@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,11 +16,11 @@ from plait.pipelines.data.task import find_task
 from plait.pipelines.huggingface.config_keys import as_list, checked, not_implemented
 from plait.pipelines.huggingface.families import FAMILIES
 from plait.pipelines.huggingface.families.family import ConfigKey, Family
+from plait.pipelines.huggingface.image_processor import PROCESSOR_FILE, with_processor
 from plait.pipelines.models.model import Lineage, Model
-from plait.pipelines.models.templates import template
+from plait.pipelines.models.templates import template, up_to
 
 CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
-_CLASSIFIES = "ForSequenceClassification"
 _MAX_LABELS = 1_000_000
 
 _TANH_GELU = {"op": "activation.gelu", "config": {"approximate": "tanh"}}
@@ -46,7 +47,13 @@ def read_model(repository: Repository, *, new_head: bool = False) -> Model:
             hint="it holds a PEFT adapter: merge that into its base model first" if adapter else "",
         )
     with located(f"{repository.name}/{CONFIG_FILE}"):
-        return model_from_config(repository.read_json(CONFIG_FILE), new_head=new_head)
+        model = model_from_config(repository.read_json(CONFIG_FILE), new_head=new_head)
+    assert model.lineage
+    family = FAMILIES[model.lineage.family]
+    if not (family.image_processor and PROCESSOR_FILE in repository.files):
+        return model
+    with located(f"{repository.name}/{PROCESSOR_FILE}"):
+        return with_processor(model, family, repository.read_json(PROCESSOR_FILE))
 
 
 def model_from_config(config: Mapping[str, Any], *, new_head: bool = False) -> Model:
@@ -55,14 +62,19 @@ def model_from_config(config: Mapping[str, Any], *, new_head: bool = False) -> M
     if not new_head:
         _refuse_other_heads(config, family)
     config = checked(config, family)
-    labels = _labels(config)
+    labels = _labels(config, family)
 
     settings = dict(family.constants)
     for setting, key in family.settings.items():
         if (value := config.get(key.name, key.default)) is not None:
-            settings[setting] = _to_setting(setting, key.name, value)
+            settings[setting] = (
+                key.read(value) if key.read else _to_setting(setting, key.name, value)
+            )
         elif not _may_be_null(setting, key):
             raise InputError(f"{key.name} is null", hint="give it a value, or delete it")
+    for key, implied in family.implied.items():
+        if as_list(value := config.get(key.name, [*key.default])) != implied(settings):
+            raise not_implemented(key.name, value, f"the other keys call for {implied(settings)}")
     if "balance" in settings:
         # transformers' shares of the tokens add up to top_k, and projection.moe's to 1.
         settings["balance"] *= settings["active_experts"]
@@ -73,12 +85,15 @@ def model_from_config(config: Mapping[str, Any], *, new_head: bool = False) -> M
         settings["pooler"] = new_head or labels is not None
 
     spec = validate(ModelSpec, merged(template(family.template), settings))
+    if family.image_processor:  # Its template comes with a head.
+        spec = up_to(spec, spec.body_outputs)
     lineage = Lineage(family=family.model_type, stops=stop_ids(config))
     task = "language" if family.language_model else "arrays"
     dtype = config.get("dtype", config.get("torch_dtype"))
     stored_as = dtype if dtype in ("bfloat16", "float16") else None
     model = Model(spec=spec, task=task, lineage=lineage, stored_as=stored_as)
-    return model.with_head(find_task("classify")).with_labels(labels) if labels else model
+    classifies = find_task("classify_images" if family.image_processor else "classify")
+    return model.with_head(classifies).with_labels(labels) if labels else model
 
 
 def stop_ids(config: Mapping[str, Any]) -> tuple[int, ...]:
@@ -87,7 +102,7 @@ def stop_ids(config: Mapping[str, Any]) -> tuple[int, ...]:
 
 def config_of(model: Model, family: Family) -> dict[str, Any]:
     """The nearest that `family` has to the model. Only its graph can tell if they are the same."""
-    ending = _CLASSIFIES if model.labels else family.language_model or "Model"
+    ending = _classifies(family) if model.labels else family.language_model or "Model"
     config: dict[str, Any] = {
         "architectures": [family.title + ending],
         "model_type": family.model_type,
@@ -96,9 +111,14 @@ def config_of(model: Model, family: Family) -> dict[str, Any]:
     settings = model.settings()
     for setting, key in family.settings.items():
         if setting in settings:
-            value = _to_field(setting, resolve(settings[setting], settings))
+            value = resolve(settings[setting], settings)
+            value = key.write(value) if key.write else _to_field(setting, value)
             if value is not None or _may_be_null(setting, key):
                 config[key.name] = value
+    for key, implied in family.implied.items():
+        config[key.name] = implied(
+            resolve({name: settings[name] for name in family.settings}, settings)
+        )
     if "balance" in family.settings:
         config["router_aux_loss_coef"] /= config["num_experts_per_tok"]
     if model.labels:
@@ -117,12 +137,16 @@ def _family(config: Mapping[str, Any]) -> Family:
     return FAMILIES[kind]
 
 
+def _classifies(family: Family) -> str:
+    return "ForImageClassification" if family.image_processor else "ForSequenceClassification"
+
+
 def _may_be_null(setting: str, key: ConfigKey) -> bool:
     return key.default is None or setting in ("kv_heads", "window")
 
 
 def _refuse_other_heads(config: Mapping[str, Any], family: Family) -> None:
-    endings = ("Model", _CLASSIFIES, family.language_model, *family.pretraining)
+    endings = ("Model", _classifies(family), family.language_model, *family.pretraining)
     known = [family.title + ending for ending in endings if ending]
     for name in as_list(config.get("architectures") or []):
         # Early conversions of Llama spell it LLaMA.
@@ -134,8 +158,9 @@ def _refuse_other_heads(config: Mapping[str, Any], family: Family) -> None:
             )
 
 
-def _labels(config: Mapping[str, Any]) -> tuple[str, ...] | None:
-    if not any(str(name).endswith(_CLASSIFIES) for name in as_list(config.get("architectures"))):
+def _labels(config: Mapping[str, Any], family: Family) -> tuple[str, ...] | None:
+    classes = as_list(config.get("architectures"))
+    if not any(str(name).endswith(_classifies(family)) for name in classes):
         return None
     if config.get("problem_type") not in (None, "single_label_classification"):
         raise not_implemented("problem_type", config["problem_type"], "a row has one class")
@@ -146,6 +171,9 @@ def _labels(config: Mapping[str, Any]) -> tuple[str, ...] | None:
     if not isinstance(named, dict):
         return tuple(f"LABEL_{index}" for index in range(count))
     labels = tuple(str(named[str(index)]) for index in range(count) if str(index) in named)
+    # ImageNet has two classes named "crane": a bird and a machine.
+    uses = Counter(labels)
+    labels = tuple(f"{name} ({n})" if uses[name] > 1 else name for n, name in enumerate(labels))
     if len(set(labels)) != count:
         raise InputError("id2label must give each number from 0 a name of its own")
     return labels

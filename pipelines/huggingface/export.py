@@ -23,6 +23,7 @@ from plait.pipelines.files import write_tensors
 from plait.pipelines.huggingface.configs import CONFIG_FILE, config_of, model_from_config
 from plait.pipelines.huggingface.families import FAMILIES
 from plait.pipelines.huggingface.families.family import Family
+from plait.pipelines.huggingface.image_processor import PROCESSOR_FILE, processor_of, with_processor
 from plait.pipelines.huggingface.published import Published
 from plait.pipelines.huggingface.tokenizer import exported_codec, with_own_padding
 from plait.pipelines.huggingface.weights import at_most_single, their_name, to_checkpoint
@@ -62,6 +63,8 @@ def export_adapter(source: Saved | Published, folder: Path, final: Path) -> None
     others = tuple(edit for edit in model.edits if not isinstance(edit, LowRank))
     twin, arrays = _twin(model.model_copy(update={"edits": others})), source.weights(model)
     family, graph = _family(twin), twin.graph()
+    if family.image_processor:  # transformers renames their layers as it loads them.
+        raise InputError(f"no adapter is written for {family.title}", hint="export it merged")
 
     stored: Weights = {}
     ranks, alphas = {}, {}
@@ -123,6 +126,8 @@ def _twin(model: Model) -> Model:
         if "tied" in family.settings:
             config[family.settings["tied"].name] = bool(model.ties())
         twin = model_from_config(config)
+        if family.image_processor:
+            twin = with_processor(twin, family, processor_of(model))
         if _computation(twin) == _computation(biased):
             lineage = model.lineage or twin.lineage
             assert lineage
@@ -189,9 +194,11 @@ def _write_model(folder: Path, twin: Model, arrays: Weights, codec: Codec | None
     family, graph = _family(twin), twin.graph()
     whole = {
         name: arrays[name] if name in arrays else np.zeros([int(n) for n in v.value.shape])
-        for name, v in graph.parameters.items()
+        for name, v in graph.variables.items()
     }
     _write_shards(folder, to_checkpoint(family, graph, whole))
+    if family.image_processor:
+        _write_json(folder / PROCESSOR_FILE, processor_of(twin))
     tokens = {f"{role}_token_id": codec and codec.special(role) for role in ("bos", "pad")}
     eos = stops if len(stops) > 1 else next(iter(stops), None)
     _write_json(folder / CONFIG_FILE, config_of(twin, family) | tokens | {"eos_token_id": eos})

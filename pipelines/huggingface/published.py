@@ -11,6 +11,7 @@ from plait.ops.lazy import Weights
 from plait.pipelines.data import hub
 from plait.pipelines.huggingface.configs import GENERATION_FILE, read_model, stop_ids
 from plait.pipelines.huggingface.families import FAMILIES
+from plait.pipelines.huggingface.image_processor import PROCESSOR_FILE
 from plait.pipelines.huggingface.weights import from_checkpoint
 from plait.pipelines.models.heads import head_nodes
 from plait.pipelines.models.model import Lineage, Model
@@ -58,4 +59,5 @@ class Published:
         return load_codec(self.repository) if has_tokenizer(self.repository) else None
 
     def files(self) -> list[str]:
-        return [*files_with_index(self.repository), GENERATION_FILE, "tokenizer.json", *COMPANIONS]
+        settings = (GENERATION_FILE, PROCESSOR_FILE, "tokenizer.json", *COMPANIONS)
+        return [*files_with_index(self.repository), *settings]

@@ -10,7 +10,7 @@ import numpy as np
 
 from plait.errors import InputError
 from plait.ops.graph import Graph
-from plait.ops.lazy import Derived, Weight, Weights, is_half, widened
+from plait.ops.lazy import Derived, Weight, Weights, is_half, rows_of, widened
 from plait.ops.sizes import show
 from plait.ops.types import is_float
 from plait.pipelines.data.types import TARGETS
@@ -20,19 +20,23 @@ from plait.pipelines.models.tensors import listed, renamed
 
 _LM_HEAD = "lm_head"
 _EXPERT = "#"
-_BUFFERS = re.compile(r".*\.(attn\.(masked_)?bias|position_ids|token_type_ids|inv_freq)")
-"""Constants that older checkpoints stored."""
-_PRETRAINING = re.compile(
-    r"(cls\.(predictions|seq_relationship)|vocab_(transform|layer_norm|projector))\..*"
+_FUSED = re.compile(r"(.*)\{(.*)}(.*)")
+_BUFFERS = re.compile(
+    r".*\.(attn\.(masked_)?bias|position_ids|token_type_ids|inv_freq|num_batches_tracked)"
 )
-"""The heads that BERT and DistilBERT were pretrained with."""
+"""Constants that older checkpoints stored, and a count that batch norm keeps and does not use."""
+_PRETRAINING = re.compile(
+    r"(cls\.(predictions|seq_relationship)|vocab_(transform|layer_norm|projector)|pooler)\..*"
+)
+"""The heads that BERT, DistilBERT and ViT were pretrained with."""
 
 
 def their_name(family: Family, graph: Graph, name: str) -> str:
     """What transformers calls one of the graph's parameters or layers."""
     heads = {HEAD: _LM_HEAD} if TARGETS in graph.inputs else family.classifier
     body = f"{family.body}." if HEAD in graph.sites else ""
-    return renamed(name, heads) or f"{body}{renamed(name, family.names)}"
+    numbered = family.renumber(graph, name) if family.renumber else name
+    return renamed(name, heads) or f"{body}{renamed(numbered, family.names)}"
 
 
 def to_checkpoint(family: Family, graph: Graph, arrays: Weights) -> Weights:
@@ -43,8 +47,16 @@ def to_checkpoint(family: Family, graph: Graph, arrays: Weights) -> Weights:
             for index in range(array.shape[0]):
                 expert = Derived(array.shape[1:], array.dtype, partial(_expert, array, index))
                 stored[theirs.replace(_EXPERT, str(index))] = expert
+        elif len(parts := _unfused(theirs)) > 1:
+            rows = array.shape[0] // len(parts)
+            for index, part in enumerate(parts):
+                stored[part] = rows_of(array, range(index * rows, (index + 1) * rows))
+        elif name in family.batched:
+            stored[theirs] = _reshaped(array, (1, *array.shape))
         else:
             stored[theirs] = _turned(family, name, array)
+        if theirs.endswith(".running_mean"):
+            stored[theirs.replace("running_mean", "num_batches_tracked")] = np.zeros((), np.int64)
     return stored
 
 
@@ -59,18 +71,18 @@ def from_checkpoint(
     unread = {_usual(family, name): name for name in stored if not _BUFFERS.fullmatch(name)}
     keeps_head = HEAD in graph.sites and not new
     arrays, absent = {}, []
-    for name, variable in graph.parameters.items():
+    for name, variable in graph.variables.items():
         scope = name.split(".")[0]
         if scope in new:
             continue
         theirs = _usual(family, their_name(family, graph, name))
         experts = range(int(variable.value.shape[0]) if _EXPERT in theirs else 1)
-        parts = [theirs.replace(_EXPERT, str(index)) for index in experts]
+        parts = [part.replace(_EXPERT, str(n)) for part in _unfused(theirs) for n in experts]
         if lacking := [part for part in parts if part not in unread]:
             absent += [] if scope == POOLER and not keeps_head else lacking
             continue
         found = [_floats(stored, unread.pop(part)) for part in parts]
-        array = _stacked(found) if _EXPERT in theirs else _turned(family, name, found[0])
+        array = _joined(family, name, theirs, found)
         if array.shape != variable.value.shape:
             raise InputError(
                 f"{theirs} is {show(array.shape)}, but the config implies "
@@ -101,19 +113,40 @@ def _usual(family: Family, name: str) -> str:
     return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
+def _unfused(theirs: str) -> list[str]:
+    found = _FUSED.fullmatch(theirs)
+    return [found[1] + part + found[3] for part in found[2].split(",")] if found else [theirs]
+
+
+def _joined(family: Family, name: str, theirs: str, parts: list[Weight]) -> Weight:
+    """One of our variables, from the tensors that it is stored as."""
+    first = parts[0]
+    if len(shapes := {part.shape for part in parts}) > 1:
+        raise InputError(f"the parts of {theirs} are {' and '.join(map(show, shapes))}")
+    if _EXPERT in theirs:
+        return _stacked(parts)
+    if len(parts) > 1:
+        return _reshaped(_stacked(parts), (len(parts) * first.shape[0], *first.shape[1:]))
+    if name in family.batched and first.shape[:1] == (1,):
+        return _reshaped(first, first.shape[1:])
+    return _turned(family, name, first)
+
+
+def _reshaped(array: Weight, shape: tuple[int, ...]) -> Weight:
+    return Derived(shape, array.dtype, lambda: np.asarray(array).reshape(shape))
+
+
 def _turned(family: Family, name: str, array: Weight) -> Weight:
     if not (family.transposed and name.startswith("layers.")):
         return array
     return Derived(array.shape[::-1], array.dtype, lambda: np.asarray(array).T)
 
 
-def _stacked(experts: list[Weight]) -> Weight:
-    if len(shapes := {expert.shape for expert in experts}) > 1:
-        raise InputError(f"the experts of one layer are {' and '.join(map(show, shapes))}")
-    dtypes = {expert.dtype for expert in experts}
+def _stacked(parts: list[Weight]) -> Weight:
+    dtypes = {part.dtype for part in parts}
     dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype("float32")
-    shape = (len(experts), *experts[0].shape)
-    return Derived(shape, dtype, lambda: np.stack([np.asarray(each, dtype) for each in experts]))
+    shape = (len(parts), *parts[0].shape)
+    return Derived(shape, dtype, lambda: np.stack([np.asarray(each, dtype) for each in parts]))
 
 
 def _expert(experts: Weight, index: int) -> Weight:
@@ -127,8 +160,8 @@ def _floats(stored: Mapping[str, Weight], name: str) -> Weight:
 
 
 def at_most_single(array: Weight) -> Weight:
-    """In float32, unless it is in half precision."""
-    if is_half(array.dtype.name) or array.dtype == "float32":
+    """In float32, unless it is in half precision, or a count."""
+    if is_half(array.dtype.name) or array.dtype in ("float32", "int64"):
         return array
     return Derived(array.shape, np.dtype("float32"), lambda: array)
 

@@ -32,9 +32,12 @@ def renumbering(model: Model, data: Dataset) -> dict[str, np.ndarray]:
 
 
 def extended(classes: Sequence[str], labels: Sequence[str]) -> tuple[str, ...] | None:
-    """A head's classes, and after them the labels that it lacks. None if it has none of them."""
+    """A head's classes, and after them the labels that it lacks. None if it is for other data."""
     named = _by_name(classes, labels)
-    return (*classes, *(label for label in labels if label not in named)) if named else None
+    added = [label for label in labels if label not in named]
+    # Among ImageNet's thousand classes, any new data finds a few of its own names by chance.
+    by_chance = added and len(named) < len(classes) / 10
+    return (*classes, *added) if named and not by_chance else None
 
 
 def _by_name(classes: Sequence[str], labels: Sequence[str]) -> dict[str, int]:

@@ -17,7 +17,9 @@ def with_media_of(model: Model, data: Dataset) -> Model:
     known = model.media or data.media
     if not known or known.column not in data.columns:
         return model
-    media = known.model_copy(update={"shape": data.columns[known.column].shape})
+    latest = data.media if data.media and data.media.column == known.column else known
+    changes = {"shape": data.columns[known.column].shape, "sample_rate": known.sample_rate}
+    media = latest.model_copy(update=changes)
     return model.model_copy(update={"media": media})
 
 
@@ -33,6 +35,11 @@ def check_media(model: Model, graph: Graph, data: Dataset) -> None:
                 f"the model was trained on {own.column} of shape {list(own.shape)}, but the data "
                 f"has {list(shape)}",
                 hint=f"set {_settings_for(own)}, or fine-tune the model on this data",
+            )
+        if given and given.column == own.column and given.resize != own.resize:
+            raise InputError(
+                "the data's images are scaled and cut in another way than the model's were",
+                hint="use experiment=classify_images, which follows model.source",
             )
     if given and given.sample_rate and given.column in inputs:
         for call in calls(graph.body):

@@ -35,7 +35,7 @@ from plait.pipelines.context import Context, Setting
 from plait.pipelines.data.batches import Examples
 from plait.pipelines.data.packed import open_training
 from plait.pipelines.data.task import token_columns
-from plait.pipelines.data.types import TRAIN, VALIDATION, Dataset
+from plait.pipelines.data.types import IMAGE, TRAIN, VALIDATION, Dataset
 from plait.pipelines.evaluation.scoring import scoring_graph
 from plait.pipelines.models.feed import Feed, check_context, check_feed
 from plait.pipelines.models.folder import describe_model, weights_of
@@ -83,6 +83,8 @@ class Fit(Step, Training):
         if self.tokens and not token_columns(data):
             hint = "set train.epochs or train.steps"
             raise InputError("the data has no tokens", place="train.tokens", hint=hint)
+        if self.augment and not (data.media and data.media.column == IMAGE):
+            raise InputError("the data has no images", place="train.augment", hint="set it to null")
         if self.steps:  # Any other length is checked once the data has told it.
             self.check_warmup()
         if self.checkpoint.source:
@@ -121,6 +123,8 @@ class Fit(Step, Training):
             config["schedule"]["default_warmup"] = self.schedule.default_warmup
         if self.schedule.kind != "wsd":
             del config["schedule"]["cooldown"]
+        if not self.augment:
+            del config["augment"]
         if self.checkpoint.metric != "loss":
             config["metric"] = self.checkpoint.metric
         source = self.checkpoint.source

@@ -13,6 +13,7 @@ import numpy as np
 from plait.backends.process_group import ProcessGroup
 from plait.pipelines.context import Context
 from plait.pipelines.data.batches import Batch, Examples
+from plait.pipelines.data.media.augmentation import augmented
 from plait.pipelines.data.sampler import Sampler
 from plait.pipelines.models.feed import Feed
 from plait.pipelines.training.settings import Training
@@ -41,6 +42,7 @@ class MicroBatcher:
     ) -> None:
         """`group` is the learner's. Workers beyond it are XLA's, which divides the rows itself."""
         self._examples, self._feed = examples, feed
+        self._augment, self._seed = settings.augment, context.seed
         weights = settings.weights(list(examples.sources))
         self._sampler = Sampler(examples, context.seed, settings.batch_size, weights)
         self._epoch = np.array([part.counts.sum() for part in examples.sources.values()])
@@ -62,7 +64,12 @@ class MicroBatcher:
 
     def __call__(self, update: int) -> Drawn:
         drawn = self._sampler.draw(update)
-        batches = [self._examples.training_batch(part) for part in self._split(drawn)]
+        batches = [
+            augmented(
+                self._examples.training_batch(drawn[rows]), self._augment, self._seed, update, rows
+            )
+            for rows in self._split(np.arange(len(drawn)))
+        ]
         size = sum(map(self._examples.count, batches))
         return Drawn(list(map(self._feed, batches)), size, self._so_far())
 

@@ -23,6 +23,7 @@ from plait.errors import InputError, suggest
 from plait.ops.schema import Config
 from plait.ops.types import Precision
 from plait.ops.update import OptimizerSpec
+from plait.pipelines.data.media.augmentation import Augmentation
 from plait.pipelines.data.types import TRAIN, Dataset
 from plait.pipelines.training.schedule import Schedule
 
@@ -94,6 +95,8 @@ class Training(Config):
     """Fill each window with whole rows, none of which sees another. A window is then an example."""
     isolate: bool = False
     """Whether the packed documents of a stream are kept from seeing each other."""
+    augment: Augmentation | None = None
+    """Random crops and flips of the training images."""
     optimizer: OptimizerSpec = OptimizerSpec()
     schedule: Schedule = Schedule(warmup=0)
     clip: PositiveFloat | None = None

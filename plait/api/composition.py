@@ -43,7 +43,17 @@ from plait.pipelines.store.home import private_folder
 
 ROOT_CONFIG = "config"
 # These are in every manifest, whether or not its pipeline has a use for them.
-_SECTIONS = ("data", "tokenizer", "model", "optimizer", "train", "checkpoint", "bench", "generate")
+_SECTIONS = (
+    "data",
+    "tokenizer",
+    "encode",
+    "model",
+    "optimizer",
+    "train",
+    "checkpoint",
+    "bench",
+    "generate",
+)
 _REFERENCE = re.compile(r"\$\{(?:[\w.]+:\s*)?\.*(\w+)")
 
 
@@ -179,7 +189,7 @@ def resolved(config: DictConfig, overrides: Sequence[str], runs: RunReferences) 
     learn_references(raw, own=(*_SECTIONS, *Manifest.model_fields.keys() - {"steps"}))
     used = _sections_in_use(raw)
     unused = frozenset(raw) - used
-    for key in unused.difference(_SECTIONS, VARIANTS):
+    for key in unused.difference(_SECTIONS, VARIANTS, ["examples"]):
         hint = suggest(key, used | set(_SECTIONS))
         if key in ("experiment", "pipeline"):
             hint = f"a file in conf/{key} must begin with the line `# @package _global_`"

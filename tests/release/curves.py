@@ -21,6 +21,7 @@ _SAMPLED = [*_TEXT, "generate.max_tokens=2"]
 EXPERIMENTS = {
     "audio": [*_SHORT, "data.limit=120"],
     "char_lm": [*_SHORT, *_TEXT],
+    "classify_images": [*_SHORT, "data.path=builtin:digits", "data.limit=200", "model=resnet", "model.image_size=8", "model.width=4"],
     "diffusion": [*_SHORT, "data.limit=200", "sampler.rows=1", "sampler.spec.steps=2"],
     "digits": [*_SHORT, "data.limit=200"],
     "digits_hebbian": [*_SHORT, "data.limit=200"],

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from pydantic import Field
 
 from plait.errors import InputError, StepError, suggest
-from plait.pipelines.artifacts import Artifact, Files
+from plait.pipelines.artifacts import Artifact, ArtifactType, Files
 from plait.pipelines.context import Context, Setting
 from plait.pipelines.data.batches import open_split, require_split
-from plait.pipelines.data.media.loading import LoadMedia, content_of
+from plait.pipelines.data.media.loading import LoadMedia
 from plait.pipelines.data.readers.rows import Selector
-from plait.pipelines.data.types import TRAIN, Column, Dataset
+from plait.pipelines.data.types import IMAGE, TRAIN, Dataset, Media, Resize
 from plait.pipelines.step import Step, step
 
-_SMALLEST_TILE = 64
+_USUAL_SIZE = 32
+
+
+class Preprocessing(ArtifactType):
+    """How a model wants its images, if it says."""
+
+    kind = "preprocessing"
+
+    media: Media | None = None
 
 
 @step("data.images")
@@ -25,43 +32,57 @@ class LoadImages(LoadMedia):
     """Read a folder of images, or a Parquet or hub column of them, as uint8 [channels, size, size].
 
     Each is turned upright, laid on white if it is transparent, scaled until its shorter side is
-    `size`, and cut to its central square.
+    `size`, and cut to its central square. With the input `preprocessing`, it is scaled and cut as
+    that model's images were.
     """
 
-    version = 2
+    version = 3
     libraries = ("pyarrow", "pillow")
-    medium = "image"
+    medium = IMAGE
     suffixes = (
         *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".bmp", ".gif"),
         *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
     )
-    form_fields = ("size", "channels", "white")
+    form_fields = ("size", "channels", "resize", "white")
 
     image: Selector = "image"
     """The column of a table that holds the images."""
-    size: int = Field(32, ge=1, le=4096)
-    """The side of the stored square, in pixels."""
-    channels: Literal[1, 3] = 3
-    """Grey, or red, green and blue."""
+    size: int | None = Field(None, ge=1, le=4096)
+    """The side of the stored square, in pixels; by default the model's, or else 32."""
+    channels: Literal[1, 3] | None = None
+    """Grey, or red, green and blue; by default the model's, or else 3."""
+    resize: Resize | None = None
+    """Another way to scale an image before its central square is cut out."""
     white: float | None = Field(None, gt=0)
     """The value of a white pixel in files of 16 bits or more, if it is not 65535."""
     first_frame: bool = False
     """Whether a file of several frames or pages gives its first, rather than being an error."""
 
-    def column(self) -> Column:
-        return Column(dtype="uint8", shape=(self.channels, self.size, self.size))
+    def media(self) -> Media:
+        size = self.size or _USUAL_SIZE
+        if self.resize and self.resize.side < size:
+            raise InputError(f"is less than data.size, {size}", place="data.resize.side")
+        reading = self.model_dump(include={"resize", "white", "first_frame"})
+        return Media(column=IMAGE, shape=(self.channels or 3, size, size), **reading)
 
-    def decode(self, cell: Any) -> np.ndarray:
-        from PIL import ImageOps
+    def check(self, setting: Setting, preprocessing: Preprocessing | None = None) -> Dataset:
+        return LoadMedia.check(self._like(preprocessing), setting)
 
-        from plait.pipelines.data.media.pixels import from_numbers, read_image
+    def run(
+        self, context: Context, preprocessing: Artifact[Preprocessing] | None = None
+    ) -> Dataset:
+        return LoadMedia.run(self._like(preprocessing.type if preprocessing else None), context)
 
-        if isinstance(cell, list | np.ndarray):
-            image = from_numbers(cell)
-        else:
-            image = read_image(content_of(cell), self.white, self.first_frame)
-        square = ImageOps.fit(image.convert("RGB" if self.channels == 3 else "L"), (self.size,) * 2)
-        return np.atleast_3d(np.asarray(square)).transpose(2, 0, 1)
+    def _like(self, preprocessing: Preprocessing | None) -> LoadImages:
+        """With the keys that are not set as they were for those images."""
+        if not (preprocessing and (media := preprocessing.media)):
+            return self
+        (channels, _, size), resize = media.shape, media.resize
+        if resize and size and self.size:  # At another size, the same share is cut away.
+            resize = resize.model_copy(update={"side": resize.side * self.size // size})
+        theirs = {**vars(media), "size": size, "channels": channels, "resize": resize}
+        keys = (*self.form_fields, "first_frame")
+        return self.model_copy(update={key: getattr(self, key) or theirs[key] for key in keys})
 
 
 @step("image.grid")
@@ -88,18 +109,11 @@ class Grid(Step):
         return Files()
 
     def run(self, context: Context, data: Artifact[Dataset]) -> None:
-        from PIL import Image
+        from plait.pipelines.data.media.pixels import contact_sheet
 
         examples = open_split(data, self.split)
         images = examples.batch(range(min(self.count, len(examples))))[self.column]
         if np.isnan(images).any():
             raise StepError(f"{self.column} holds NaN")
         tiles = np.clip(images * (255 / self.white), 0, 255).round().astype(np.uint8)
-        zoom = math.ceil(_SMALLEST_TILE / max(tiles.shape[2:]))
-        tiles = tiles.repeat(zoom, 2).repeat(zoom, 3).transpose(0, 2, 3, 1)
-        across = math.ceil(math.sqrt(len(tiles)))
-        margins = (0, -len(tiles) % across), (1, 1), (1, 1), (0, 0)
-        tiles = np.pad(tiles, margins, constant_values=128)
-        sheet = np.vstack([np.hstack(row) for row in tiles.reshape(-1, across, *tiles.shape[1:])])
-        picture = Image.fromarray(sheet if sheet.shape[2] == 3 else sheet[..., 0])
-        picture.save(context.attachment("grid.png"))
+        contact_sheet(tiles).save(context.attachment("grid.png"))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import glob
-import reprlib
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import takewhile
@@ -16,8 +15,8 @@ from pydantic import Field
 from plait.errors import InputError, located
 from plait.pipelines.context import Context, Setting
 from plait.pipelines.data.load import LoadData
+from plait.pipelines.data.media.decoding import column_of, decoded
 from plait.pipelines.data.media.folder import METADATA_FILES, MediaFolder
-from plait.pipelines.data.media.hub_files import NamedFile
 from plait.pipelines.data.readers.cells import SchemaInference
 from plait.pipelines.data.readers.folders import WHOLE, files_in
 from plait.pipelines.data.readers.rows import Reading, Row, Selector, natural
@@ -38,22 +37,14 @@ class LoadMedia(LoadData):
     ignore: tuple[Annotated[str, Field(pattern=r"[^./]")], ...] = ()
     """Patterns such as `*.xml`, for files in the folder that are not to be read."""
 
-    def column(self) -> Column:
-        raise NotImplementedError
-
-    def decode(self, cell: Any) -> np.ndarray:
+    def media(self) -> Media:
         raise NotImplementedError
 
     def check(self, setting: Setting) -> Dataset:
-        return self._with_media(super().check(setting))
+        return super().check(setting).model_copy(update={"media": self.media()})
 
     def run(self, context: Context) -> Dataset:
-        return self._with_media(super().run(context))
-
-    def _with_media(self, data: Dataset) -> Dataset:
-        rate = getattr(self, "sample_rate", None)
-        media = Media(column=self.medium, shape=self.column().shape, sample_rate=rate)
-        return data.model_copy(update={"media": media})
+        return super().run(context).model_copy(update={"media": self.media()})
 
     def _reading(self, *, limit: int | None = None) -> Reading:
         reading = super()._reading(limit=limit)
@@ -61,7 +52,7 @@ class LoadMedia(LoadData):
         return replace(reading, wanted={self.medium: selector, **reading.wanted})
 
     def _source(self, path: str) -> Source:
-        root, found = _local_files(Path(path).expanduser())
+        root, found = local_files(Path(path).expanduser())
         ignored = {file for file in found if any(map(file.match, self.ignore))}
         files = sorted({*found} - ignored, key=lambda file: natural(str(file)))
         media = [file for file in files if file.suffix.lower() in self.suffixes]
@@ -90,7 +81,7 @@ class _MediaInference(SchemaInference):
 
     def __init__(self, step: LoadMedia, reading: Reading) -> None:
         super().__init__(reading.wanted, step.column_types, step.decimal)
-        self._step, self._tried = step, False
+        self._media, self._tried = step.media(), False
 
     def see(self, row: Row) -> None:
         if not self._tried:
@@ -99,21 +90,21 @@ class _MediaInference(SchemaInference):
         super().see(row._replace(cells=self._without_medium(row.cells)))
 
     def columns(self) -> dict[str, Column]:
-        return {self._step.medium: self._step.column(), **super().columns()}
+        return {self._media.column: column_of(self._media), **super().columns()}
 
     def values(self, row: Row, columns: Mapping[str, Column]) -> dict[str, Any]:
         rest = super().values(row, self._without_medium(columns))
-        return {self._step.medium: self._decoded(row), **rest}
+        return {self._media.column: self._decoded(row), **rest}
 
     def _without_medium(self, named: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in named.items() if name != self._step.medium}
+        return {name: value for name, value in named.items() if name != self._media.column}
 
     def _decoded(self, row: Row) -> np.ndarray:
         with located(row.place):
-            return self._step.decode(row.cells[self._step.medium])
+            return decoded(row.cells[self._media.column], self._media)
 
 
-def _local_files(path: Path) -> tuple[Path, list[Path]]:
+def local_files(path: Path) -> tuple[Path, list[Path]]:
     """What a folder or a glob holds, and the folder whose subfolders are the splits or classes."""
     if path.is_dir():
         return path, [] if made_for_datasets(path) else files_in(path)
@@ -122,17 +113,3 @@ def _local_files(path: Path) -> tuple[Path, list[Path]]:
     root = Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
     matches = map(Path, glob.glob(str(path), recursive=True))
     return root, [match for match in matches if match.is_file()]
-
-
-def content_of(cell: Any) -> bytes:
-    """The file that a cell is. A name in a table is not followed: no digest would cover it."""
-    content = cell.get("bytes") if isinstance(cell, Mapping) else cell
-    if isinstance(content, bytes):
-        return content
-    if isinstance(content, Path | NamedFile):
-        return content.read_bytes()
-    raise InputError(
-        f"holds {reprlib.repr(cell)}, not the contents of a file",
-        hint="to read files by name, give their folder as data.path, with a folder for each label "
-        "or a metadata.csv",
-    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import re
 from typing import Any
 
@@ -10,12 +11,14 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
 from plait.errors import InputError
+from plait.pipelines.data.types import Resize
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 _WHITE_16 = 65535
 _DIM = 16
 """A 16-bit image whose 8-bit levels all stay under this may hold a sensor's 8 to 12 bits."""
 _PNG_DEPTH_AT, _WHITE_IS_ZERO = 24, 0
+_SMALLEST_TILE = 64
 
 
 def read_image(content: bytes, white: float | None, first_frame: bool) -> Image.Image:
@@ -53,6 +56,32 @@ def from_numbers(cell: list[Any] | np.ndarray) -> Image.Image:
     if not (shaped and pixels.dtype.kind in "iu" and (pixels.astype(np.uint8) == pixels).all()):
         raise InputError(wanted)
     return Image.fromarray(pixels.astype(np.uint8)).convert("RGB")
+
+
+def squared(image: Image.Image, size: int, resize: Resize | None) -> Image.Image:
+    """With a `resize`, sizes are rounded as transformers' image processors round them."""
+    if resize is None:
+        return ImageOps.fit(image, (size, size))
+    width, height = (
+        int(resize.side * length / min(image.size)) if resize.keep_aspect else resize.side
+        for length in image.size
+    )
+    if width * height > (Image.MAX_IMAGE_PIXELS or math.inf):
+        raise InputError(f"is {image.width} by {image.height} pixels: too thin to be scaled up")
+    left, top = (width - size) // 2, (height - size) // 2
+    scaled = image.resize((width, height), Image.Resampling[resize.resample.upper()])
+    return scaled.crop((left, top, left + size, top + size))
+
+
+def contact_sheet(images: np.ndarray) -> Image.Image:
+    """Of uint8 images [N, 1 or 3, H, W]. Small ones are enlarged."""
+    zoom = math.ceil(_SMALLEST_TILE / max(images.shape[2:]))
+    tiles = images.repeat(zoom, 2).repeat(zoom, 3).transpose(0, 2, 3, 1)
+    across = math.ceil(math.sqrt(len(tiles)))
+    margins = (0, -len(tiles) % across), (1, 1), (1, 1), (0, 0)
+    tiles = np.pad(tiles, margins, constant_values=128)
+    sheet = np.vstack([np.hstack(row) for row in tiles.reshape(-1, across, *tiles.shape[1:])])
+    return Image.fromarray(sheet if sheet.shape[2] == 3 else sheet[..., 0])
 
 
 def _largest_value(image: Image.Image, content: bytes) -> int | None:

@@ -7,5 +7,11 @@ from plait.pipelines.huggingface.families.llama import LLAMA
 from plait.pipelines.huggingface.families.mistral import MISTRAL
 from plait.pipelines.huggingface.families.mixtral import MIXTRAL
 from plait.pipelines.huggingface.families.qwen2 import QWEN2
+from plait.pipelines.huggingface.families.qwen3 import QWEN3
+from plait.pipelines.huggingface.families.resnet import RESNET
+from plait.pipelines.huggingface.families.vit import VIT
 
-FAMILIES = {f.model_type: f for f in (GPT2, LLAMA, MISTRAL, QWEN2, MIXTRAL, BERT, DISTILBERT)}
+FAMILIES = {
+    f.model_type: f
+    for f in (GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, MIXTRAL, BERT, DISTILBERT, VIT, RESNET)
+}

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from plait.ops.graph import Graph
 
 
 class ConfigKey(NamedTuple):
@@ -12,6 +14,9 @@ class ConfigKey(NamedTuple):
 
     name: str
     default: Any = None
+    read: Callable[[Any], Any] | None = None
+    """Checks a value that is no number, and gives the setting for it."""
+    write: Callable[[Any], Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,8 @@ class Family:
     body: str
     """The prefix of the body's weights, in a checkpoint that has a head."""
     names: Mapping[str, str]
-    """Our scopes and theirs, below `body`. `*` is a layer's number, and `#` an expert's."""
+    """Our scopes and theirs, below `body`. `*` is a layer's number, and `#` an expert's.
+    `{a,b}` stands for layers that are fused here."""
     classifier: Mapping[str, str] = field(default_factory=lambda: {"head": "score"})
     language_model: str | None = "ForCausalLM"
     """How the name of its class that generates text ends, if it has one."""
@@ -43,3 +49,11 @@ class Family:
     """How the names of its classes end whose head served only to pretrain the body."""
     transposed: bool = False
     """Whether the layers' matrices are stored as [in, out]."""
+    batched: tuple[str, ...] = ()
+    """Our parameters that are stored with one more axis, of size 1, in front."""
+    renumber: Callable[[Graph, str], str] | None = None
+    """Rewrites one of our names before `names` applies, where layers are counted in another way."""
+    implied: Mapping[ConfigKey, Callable[[Mapping[str, Any]], Any]] = field(default_factory=dict)
+    """Fields that the template works out from its settings, and so must be just that."""
+    image_processor: str | None = None
+    """For a family that reads images, how the name of its usual processor begins."""

@@ -117,6 +117,12 @@ def test_normalisation(name, config, twin):
     same_as(twin, f"math.{name}", IMAGES + 3, vary=["B.H"], training=True, **config)
 
 
+def test_images_are_normalised_by_channel():
+    config = {"mean": [0.1, 0.2, 0.3, 0.4], "std": [0.5], "white": 4}
+    mean = np.reshape(config["mean"], (4, 1, 1))
+    close(call("image.normalize", IMAGES, **config), (IMAGES / 4 - mean) / 0.5)
+
+
 def test_normalisation_by_hand():
     x = IMAGES[0, 0]
     close(call("math.layernorm", x), ((x.T - x.mean(1)) / np.sqrt(x.var(1) + 1e-5)).T)

@@ -30,6 +30,15 @@ LLAMA3 = {
     "intermediate_size": 14336,
     "num_key_value_heads": 8,
 }
+QWEN3 = {
+    "model_type": "qwen3",
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+}
 CLASSIFIER = {"model_type": "bert", "architectures": ["BertForSequenceClassification"]}
 # The fields of every config there, with `use_diff=False`, that are not null.
 WRITTEN_BY_TRANSFORMERS_4 = {
@@ -81,6 +90,7 @@ WRITTEN_BY_TRANSFORMERS_4 = {
         (SMOLLM2, 134_515_008),
         (LLAMA3, 8_030_261_248),
         ({"model_type": "mixtral"}, 46_702_792_704),
+        (QWEN3, 596_049_920),
         ({"model_type": "bert"}, 109_482_240),
         ({"model_type": "distilbert"}, 66_362_880),
     ],
@@ -120,7 +130,12 @@ def test_published_parameter_counts(config, parameters):
         ({"model_type": "distilbert", "layer_norm_eps": 1e-5}, "layer_norm_eps"),
         ({**CLASSIFIER, "problem_type": "multi_label_classification"}, "problem_type"),
         ({**CLASSIFIER, "id2label": {"0": "score"}}, "num_labels"),
-        ({**CLASSIFIER, "id2label": {"0": "a", "1": "a"}}, "id2label"),
+        ({**CLASSIFIER, "id2label": {"0": "a", "2": "b"}}, "id2label"),
+        ({"model_type": "vit", "image_size": [224, 112]}, "image_size"),
+        ({"model_type": "resnet", "hidden_sizes": [10, 20, 30, 40]}, "hidden_sizes"),
+        ({"model_type": "resnet", "depths": [1, 0, 1]}, "depths"),
+        ({"model_type": "resnet", "layer_type": "math.exp"}, "layer_type"),
+        ({"model_type": "resnet", "downsample_in_bottleneck": True}, "downsample_in_bottleneck"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(config, named):
@@ -147,17 +162,20 @@ def test_every_class_of_transformers_is_implemented_or_refused(family):
         for name in dir(transformers)
         if re.fullmatch(rf"{family.title}(For\w+|\w*Heads?Model|Model)", name)
     ]
-    opened = set()
+    opened, images = set(), bool(family.image_processor)
     for name in names:
         config = {"model_type": family.model_type, "architectures": [name]}
         assert model_from_config(config, new_head=True).with_head(
-            find_task("classify")
+            find_task("classify_images" if images else "classify")
         ).sizes.keys() == {"classes"}
         try:
             model_from_config(config)
             opened.add(name.removeprefix(family.title))
         except InputError as error:
             assert name in str(error)
+    if images:
+        assert opened == {"Model", "ForImageClassification"}
+        return
     assert len(opened) < len(names)
     pretrained = {
         "gpt2": {"LMHeadModel"},

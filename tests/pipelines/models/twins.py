@@ -43,6 +43,7 @@ DECODERS = {
     ),
     "mistral": ("mistral", {**_DECODER, "sliding_window": 5}),
     "qwen2": ("qwen2", _DECODER),
+    "qwen3": ("qwen3", {**_DECODER, "head_dim": 8}),
     "mixtral": ("mixtral", {**_DECODER, "num_local_experts": 3}),
 }
 ENCODERS = {

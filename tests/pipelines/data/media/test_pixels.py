@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from plait.errors import InputError
+from plait.pipelines.data.media import decoding
 from plait.pipelines.data.media.images import LoadImages
 
 RAMP = np.tile(np.uint16([0, 21845, 43690, 65535]), (4, 1))
@@ -50,7 +51,8 @@ def frames(format):
 
 
 def decoded(file, channels=1, **config):
-    return LoadImages(path=".", size=4, channels=channels, **config).decode(file).transpose(1, 2, 0)
+    media = LoadImages(path=".", size=4, channels=channels, **config).media()
+    return decoding.decoded(file, media).transpose(1, 2, 0)
 
 
 GREYS = {

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from plait.errors import InputError
+from plait.pipelines.data.media import decoding
 from plait.pipelines.data.media.audio import LoadAudio
 
 TONE = 0.5 * np.sin(2 * np.pi * 440 * np.arange(800) / 8000)
@@ -31,7 +32,8 @@ def floats(samples):
 
 
 def decoded(file, **config):
-    return LoadAudio(**{"path": ".", "sample_rate": 8000, "seconds": 0.1, **config}).decode(file)
+    step = LoadAudio(**{"path": ".", "sample_rate": 8000, "seconds": 0.1, **config})
+    return decoding.decoded(file, step.media())
 
 
 NOTE = b"LIST" + struct.pack("<I", 5) + b"INFOx\0"
