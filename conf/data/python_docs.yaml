@@ -7,8 +7,12 @@ seed: 0                    # with each row's input, decides which rows are held 
 task: null                 # by default, the one that reads the columns below
 
 # Columns of a table, by name, or by number from 0 if it has no header.
-text: null
+text: null                 # or [A, B] for a pair
 label: null
+labels: null               # a list of labels, or a column of 0 and 1 for each
+target: null               # a number to predict
+words: null
+tags: null
 prompt: null
 response: null
 messages: null

@@ -4,5 +4,8 @@ defaults:
   - override /pipeline: evaluate
   - override /model: hub/distilgpt2
 
+steps:
+  model: {in: {data: null}}  # It needs no head, so one import serves any data.
+
 data:
   validation_fraction: 1

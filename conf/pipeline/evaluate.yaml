@@ -1,8 +1,9 @@
 # @package _global_
-# Score a model that exists already, on data that its own tokenizer encodes.
+# Score a model that exists already, on data that its own tokenizer encodes. Beside any
+# experiment, `pipeline=evaluate` scores all of data.path: see plait/api/only_scoring.py.
 steps:
   data:   {op: data.huggingface, base: "${data}", each: {key: mix, without: [weight], join: data.mix}}
-  model:  {op: model.build, base: "${model}"}
+  model:  {op: model.build, in: {data: data}, base: "${model}", config: {as_trained: true}}
   tokens: {op: tokenizer.encode, in: {data: data, tokenizer: model}, base: "${encode}", each: {input: data, join: data.mix}}
   bench:  {op: bench.evaluate, in: {model: model, data: "${examples}"}, base: "${bench}", backend: null}
 

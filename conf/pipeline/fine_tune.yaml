@@ -4,7 +4,7 @@ defaults:
   - evaluate
 
 steps:
-  model: {in: {data: data}}
+  model: {config: {as_trained: false}}
   train: {op: train.fit, in: {model: model, data: "${examples}"}, base: "${train}", backend: null}
   bench: {in: {model: train}}
 

@@ -11,7 +11,7 @@ from pydantic import NonNegativeFloat
 
 from plait.ops import Value, op
 from plait.ops import tensor as T
-from plait.ops.catalogue.losses import cross_entropy
+from plait.ops.catalogue.losses import binary_cross_entropy, cross_entropy
 from plait.ops.catalogue.probability import Probability
 from plait.ops.tracing import training
 from plait.ops.types import IGNORED
@@ -97,3 +97,28 @@ def classification(
     """Scores logits [B, C] against class ids [B]. Smoothing applies in training only."""
     T.expect_axes(logits, "logits", "B, C")
     return _scores(logits, label, label_smoothing)
+
+
+class LabelObjective(NamedTuple):
+    """What an objective over several labels for each row gives."""
+
+    loss: Tally
+    accuracy: Tally
+    """Of rows whose labels are all right."""
+    predictions: Value
+
+
+@op(
+    "objective.multi_label",
+    formula="mean over rows and classes of -log sigmoid(logits if flags else -logits)",
+    refs=["torch.nn.functional.binary_cross_entropy_with_logits"],
+    example="normal(4, 3), integers(2, 4, 3) > 0",
+)
+def multi_label(logits: Value, flags: Value) -> LabelObjective:
+    """Scores logits [B, C] against flags [B, C], which are true for the labels that a row has."""
+    T.expect_axes(logits, "logits", "B, C")
+    T.expect_shape(flags, "flags", logits.shape)
+    losses = binary_cross_entropy(logits, flags, reduction="none", from_logits=True)
+    predictions = logits > 0
+    right = T.equal(predictions, flags.to("bool")).all(-1)
+    return LabelObjective(mean(losses.mean(-1)), mean(right), predictions)

@@ -16,16 +16,17 @@ from plait.ops.expressions import mentioned
 from plait.ops.lazy import Weights
 from plait.ops.patterns import covers
 from plait.ops.schema import validate
-from plait.ops.spec import ModelSpec
+from plait.ops.spec import ModelSpec, NodeSpec
 from plait.pipelines.artifacts import Artifact, digest_json
 from plait.pipelines.building.locating import Source, locate
 from plait.pipelines.building.overrides import overridden
 from plait.pipelines.context import Context, Setting
-from plait.pipelines.data.task import find_task, task_of, usual_tasks
-from plait.pipelines.data.types import LABEL, TARGETS, TOKENS, Dataset, Tokenizer
+from plait.pipelines.data.task import find_task, has_pairs, task_of, usual_tasks
+from plait.pipelines.data.types import LABEL, TARGETS, TOKEN_TYPES, TOKENS, Dataset, Tokenizer
 from plait.pipelines.files import files_among
 from plait.pipelines.models.edits.rewrites import Blend
 from plait.pipelines.models.folder import write_model
+from plait.pipelines.models.heads import head_nodes
 from plait.pipelines.models.labels import extended
 from plait.pipelines.models.model import Model
 from plait.pipelines.models.tensors import listed
@@ -51,12 +52,19 @@ class Build(Step):
     revision: str = "main"
     new_head: bool = False
     """Whether the task's head is drawn anew even if the source has one that fits the data."""
+    as_trained: bool = Field(False, exclude_if=lambda given: not given)
+    """Whether it is only to be scored: it keeps its classes, and no head may be drawn for it."""
 
     def check(
         self, setting: Setting, tokenizer: Tokenizer | None = None, data: Dataset | None = None
     ) -> Model:
         if self.new_head and not (self.source and data and task_of(data).head):
             raise InputError("needs model.source and labelled data", place="model.new_head")
+        if self.as_trained and not self.source:
+            hint = "set it to a hub name, a folder or a run"
+            raise InputError(
+                "is the model to score, and is not set", place="model.source", hint=hint
+            )
         if self.source:
             model = self._imported(locate(self.source, self.revision), tokenizer, data)
         else:
@@ -120,7 +128,8 @@ class Build(Step):
         return model
 
     def _imported(self, source: Source, tokenizer: Tokenizer | None, data: Dataset | None) -> Model:
-        model = self._for_data(source.model(new_head=bool(data and task_of(data).head)), data)
+        new_head = bool(data and task_of(data).head) and not self.as_trained
+        model = self._for_data(source.model(new_head=new_head), data)
         if tokenizer and model.tokenizer and tokenizer.digest != model.tokenizer.digest:
             raise InputError(
                 "has its own tokenizer, but is given another",
@@ -145,18 +154,22 @@ class Build(Step):
         """With the head of the data's task, and the data's classes after any that it keeps."""
         if data is None:
             return model
+        task = task_of(data)
         if _needs_head(model, data):
-            model = model.with_head(task_of(data))
-        if data.labelled or (data.task and "classes" in model.sizes):
+            trained_for, model = model.task, model.with_head(task)
+            if self.as_trained:
+                _refuse_new_weights(model, trained_for)
+        has_classes = data.labelled or (data.task and "classes" in model.sizes)
+        if has_classes and not self.as_trained:
             kept = None if self.new_head else extended(model.labels or (), data.labels or ())
             model = model.with_labels(kept or data.labels)
-        return model
+        return model.for_pairs(pairs=has_pairs(data, task))
 
     def _source_weights(self, source: Source, model: Model, context: Context) -> Weights:
         """The source's weights for `model`, with its head if the model's classes start as those."""
         stored = source.model(new_head=model.has_head)
         before, now = stored.labels or (), model.labels or ()
-        same_head = stored.spec.graph == model.spec.graph and bool(before) == bool(now)
+        same_head = _head(stored) == _head(model) and bool(before) == bool(now)
         if self.new_head or not same_head or now[: len(before)] != before:
             arrays = source.weights(model, head=False, note=context.note)
             shapes = {n: v.value.shape for n, v in model.graph(training=True).variables.items()}
@@ -183,9 +196,25 @@ def _needs_head(model: Model, data: Dataset) -> bool:
     return bool(model.spec.body_outputs) and not reads_answers
 
 
+def _head(model: Model) -> dict[str, NodeSpec]:
+    return {name: model.spec.graph[name] for name in head_nodes(model.spec)}
+
+
+def _refuse_new_weights(model: Model, trained_for: str) -> None:
+    new = head_nodes(model.spec)
+    if any(name.split(".")[0] in new for name in model.graph().parameters):
+        has = f"its head is for {trained_for!r}" if find_task(trained_for).head else "it has none"
+        raise InputError(
+            f"scoring needs a trained head for this data's task, and {has}",
+            place="model.source",
+            hint="name a model that was trained for the task, or leave out pipeline=evaluate",
+        )
+
+
 def _usual_task(model: Model) -> str:
     """A model's YAML names no task, so its inputs and outputs tell."""
-    reads_text = model.tokenizer and {*model.columns.values()} <= {TOKENS, "mask", TARGETS, LABEL}
+    of_text = {TOKENS, TOKEN_TYPES, "mask", TARGETS, LABEL}
+    reads_text = model.tokenizer and {*model.columns.values()} <= of_text
     has_logits = "logits" in model.spec.outputs
     if has_logits and "classes" in model.sizes:
         return "classify" if reads_text else "classify_arrays"

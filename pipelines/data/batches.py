@@ -15,7 +15,7 @@ from plait.errors import InputError
 from plait.ops.types import IGNORED
 from plait.pipelines.artifacts import Artifact
 from plait.pipelines.data.storage import rows_file, sources_of, stream_file
-from plait.pipelines.data.task import token_columns
+from plait.pipelines.data.task import task_of, token_columns
 from plait.pipelines.data.types import LABEL, TARGETS, TOKENS, VALIDATION, Column, Dataset
 
 Batch = dict[str, np.ndarray]
@@ -63,7 +63,8 @@ class Examples(ABC):
     def __init__(self, type: Dataset) -> None:
         self._type, self._per_token = type, token_columns(type)
         # Targets are not counted beside the tokens that they go with.
-        given = [name for name, how in self._per_token.items() if how.pad != IGNORED]
+        # Nor can a mask count them, where a row has several sequences side by side.
+        given = [n for n, how in self._per_token.items() if how.pad != IGNORED and not how.shape]
         self._token_masks = [mask for mask, of in type.masks.items() if of in given]
         self.counted = [type.masks[mask] for mask in self._token_masks]
         """The columns whose tokens `count` counts."""
@@ -232,11 +233,11 @@ class Rows(Examples):
         lengths = [np.concatenate([*self._lengths(name)]) for name in self.counted]
         return np.sum(lengths, axis=0) if lengths else np.broadcast_to(1, len(self))
 
-    def raw(self, indices: Indices) -> list[dict[str, str]]:
-        """The text columns of these rows, and the names of their labels, as they were typed."""
-        rows = []
+    def raw(self, indices: Indices) -> list[dict[str, Any]]:
+        """These rows' texts, lists of texts and answers, as they were typed."""
+        answers, rows = task_of(self._type).answers, []
         for chunk, row in self._locate(indices):
-            names = [field.name for field in chunk.schema if pa.types.is_large_string(field.type)]
+            names = [n for n in chunk.schema.names if n not in self._stored or n in answers]
             rows.append({name: chunk.column(name)[row].as_py() for name in names})
             if self._type.labelled and self._type.labels:
                 rows[-1][LABEL] = self._type.labels[chunk.column(LABEL)[row].as_py()]

@@ -18,6 +18,7 @@ from plait.pipelines.data.labels import Labels
 from plait.pipelines.data.parts import Part
 from plait.pipelines.data.readers.batch import first_rows
 from plait.pipelines.data.readers.cells import SchemaInference
+from plait.pipelines.data.readers.lists import together
 from plait.pipelines.data.readers.rows import Reading, Row
 from plait.pipelines.data.readers.shards import shards_of
 from plait.pipelines.data.readers.sources import Source, Tables
@@ -28,7 +29,14 @@ from plait.pipelines.store.shards import Shards
 
 
 def rows_of(source: Source, split: str, reading: Reading) -> Iterator[Row]:
-    return islice(map(gathered, source.rows(split, reading)), reading.limit)
+    return islice(_by_role(source.rows(split, reading), reading), reading.limit)
+
+
+def _by_role(rows: Iterator[Row], reading: Reading) -> Iterator[Row]:
+    """With one cell for each role, however many columns it came from."""
+    if any(name.endswith("]") for name in reading.wanted):
+        rows = (together(row, reading.wanted) for row in rows)
+    return map(gathered, rows)
 
 
 @dataclass(frozen=True)
@@ -80,8 +88,12 @@ class Conversion:
                     else rows_of(source, split, reading)
                 )
                 for row in rows:
-                    label = {"label": numbers[self.labels.of(row)]} if classes else {}
-                    writer.add(schema.values(row, columns) | label)
+                    values = schema.values(row, columns)
+                    if classes:
+                        values["label"] = numbers[self.labels.of(row)]
+                    elif listed := schema.class_list:
+                        values[listed] = self.labels.of_list(row, values[listed])
+                    writer.add(values)
                     if self.medium:
                         given.append(file_hash(row.cells[self.medium]))
                 writer.flush()  # A file's chunks are then the same beside any other files.
@@ -99,7 +111,7 @@ def _store_text(
         if schema.is_plain_text(batch):
             writer.add_batch(batch.columns)
             continue
-        for row in map(gathered, batch.rows()):
+        for row in _by_role(batch.rows(), reading):
             schema.see(row)
             yield row
 

@@ -21,7 +21,7 @@ import pyarrow as pa
 
 from plait.pipelines.data.conversations import CONVERSATION, Conversation
 from plait.pipelines.data.readers.cells import fits_float32
-from plait.pipelines.data.storage import read_batches
+from plait.pipelines.data.storage import is_list_of_text, joined, read_batches
 from plait.pipelines.data.task import Task, find_task
 from plait.pipelines.data.types import LABEL, TARGETS
 
@@ -98,6 +98,9 @@ class RowHashes:
 def _hashes_by_row(batch: pa.RecordBatch, task: Task | None) -> Iterator[list[int]]:
     if task:
         batch = batch.select([name for name in batch.schema.names if name not in task.answers])
+    for index, field in enumerate(batch.schema):
+        if is_list_of_text(field.type):
+            batch = batch.set_column(index, field.name, joined(batch.column(index)))
     texts = [field.name for field in batch.schema if pa.types.is_large_string(field.type)]
     numbers = sorted(name for name in batch.schema.names if name not in texts)
     media = [name for name in MEDIA_COLUMNS if name in numbers]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Literal
 
+from pydantic import Field
+
 from plait.ops.schema import Config
 
 
@@ -21,3 +23,5 @@ class Framing(Config):
     """Whether texts go through the chat template."""
     chat_template: str | None = None
     """None is the tokenizer's own."""
+    pair: bool = Field(False, exclude_if=lambda pair: not pair)
+    """Whether a row is two texts. It is stored only then, so other models keep their digests."""

@@ -21,6 +21,7 @@ _MISSING_NUMBER = {"na", "n.a.", "none", "nil", "missing", "unknown", "?", "-", 
 _LISTED = re.compile(r"\[.*\]|[({].*,.*[)}]", re.DOTALL)
 _MOST_GRADES = 12  # Half stars from 0 to 5 are classes. A finer scale is a measurement.
 _FEW_CLASSES = 20
+_AS_LABELS = "give the column as data.labels"
 _IF_THEY_ARE = "if these are the classes, list them in data.classes"
 
 
@@ -39,6 +40,8 @@ class Labels:
         self._declared: dict[str, str] = {}
         """The class for each way to write one."""
         self._order: tuple[str, ...] = ()
+        self._numbered: dict[str, str] = {}
+        self._are_listed = False
         self._counts: Counter[str] = Counter()
         self._places: dict[str, str] = {}
         self._declare([c if isinstance(c, str) else json.dumps(c) for c in declared or ()])
@@ -46,14 +49,25 @@ class Labels:
             raise InputError("data.classes lists a label twice")
 
     def see(self, row: Row) -> str:
-        if row.classes and not self._order:
-            self._declare(row.classes)
-        self._counts[label := self.of(row)] += 1
-        self._places.setdefault(label, row.place)
-        return label
+        self._take_classes(row)
+        return self._counted(self.of(row), row)
+
+    def see_list(self, row: Row, listed: Sequence[str]) -> list[str]:
+        """For a row's tags, or its several labels."""
+        self._take_classes(row)
+        self._are_listed = True
+        return [self._counted(label, row) for label in self.of_list(row, listed)]
 
     def of(self, row: Row) -> str:
-        written = _written(row)
+        return self._class_of(_written(row), row)
+
+    def of_list(self, row: Row, listed: Sequence[str]) -> list[str]:
+        """Where the classes are declared and are no numbers, a number counts them from 0."""
+        if not all(map(str.strip, listed)):
+            raise InputError("one of the row's labels is empty", place=row.place)
+        return [self._class_of(self._numbered.get(self._plain(n), n), row) for n in listed]
+
+    def _class_of(self, written: str, row: Row) -> str:
         plain = self._plain(written)
         if not self._order:
             return plain
@@ -65,6 +79,15 @@ class Labels:
             place=row.place,
             hint=suggest(written, self._order),
         )
+
+    def _take_classes(self, row: Row) -> None:
+        if row.classes and not self._order:
+            self._declare(row.classes)
+
+    def _counted(self, label: str, row: Row) -> str:
+        self._counts[label] += 1
+        self._places.setdefault(label, row.place)
+        return label
 
     def classes(self) -> tuple[str, ...]:
         """As declared, or else all that occur, with numbers in order."""
@@ -80,6 +103,8 @@ class Labels:
             return
         self._refuse_missing()
         self._refuse_case()
+        if self._are_listed:
+            return
         self._refuse_lists()
         if complete:
             self._refuse_measurements()
@@ -95,6 +120,8 @@ class Labels:
         self._order = tuple(classes)
         self._declared = {self._plain(name): name for name in reversed(classes)}
         self._declared |= {name: name for name in classes}
+        if not any(name.isdecimal() for name in self._declared):
+            self._numbered = {str(number): name for number, name in enumerate(classes)}
 
     def _plain(self, label: str) -> str:
         if self._decimal == "," and REAL.fullmatch(dotted := label.strip().replace(",", ".")):
@@ -144,7 +171,8 @@ class Labels:
             f"the labels are {what} and not classes: {counts.total():,} rows have "
             f"{len(counts):,} different ones, such as {_some(counts)}",
             place="data.label",
-            hint=f"choose another column, or group the values into classes; {_IF_THEY_ARE}",
+            hint="choose another column, group the values into classes, or predict the number with "
+            f"data.target; {_IF_THEY_ARE}",
         )
 
     def _refuse_lists(self) -> None:
@@ -162,7 +190,7 @@ class Labels:
                     f"labels such as {label!r} are lists of other labels, and a classifier gives "
                     "each row one class",
                     place=self._places[label],
-                    hint=f"keep one label a row; {_IF_THEY_ARE}",
+                    hint=f"keep one label a row, or {_AS_LABELS}; {_IF_THEY_ARE}",
                 )
 
 
@@ -173,7 +201,9 @@ def _written(row: Row) -> str:
         return text_of(row, "label", cell)
     if isinstance(cell, int) or (isinstance(cell, float) and math.isfinite(cell)):
         return json.dumps(cell)
-    hint = "keep one label a row" if isinstance(cell, list) else "label the row, or remove it"
+    hint = "label the row, or remove it"
+    if isinstance(cell, list):
+        hint = f"keep one label a row, or {_AS_LABELS}"
     raise wrong_cell(row, "label", "the name or number of one class", hint)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from fractions import Fraction
@@ -21,9 +21,11 @@ from plait.pipelines.data.fingerprints import MEDIA_COLUMNS
 from plait.pipelines.data.labels import Labels
 from plait.pipelines.data.parts import Part, Splits, describe
 from plait.pipelines.data.readers.cells import STRING, SchemaInference
+from plait.pipelines.data.readers.lists import spread
 from plait.pipelines.data.readers.remote import answer_for
-from plait.pipelines.data.readers.rows import ROLES, Dialect, Reading, Selector
+from plait.pipelines.data.readers.rows import ROLES, Dialect, Reading, Row, Selector, Selectors
 from plait.pipelines.data.readers.sources import Source, Tables, find_source
+from plait.pipelines.data.roles import check_roles, types_of, with_task
 from plait.pipelines.data.splitting import Side, hold_out, leave_out_shared
 from plait.pipelines.data.storage import (
     classes_in,
@@ -54,11 +56,11 @@ class LoadData(Step, Dialect):
     seed: int = Field(0, ge=0)
     task: str | None = None
     """By default the one that reads the roles that are set."""
-    roles: dict[str, Selector] = Field(default_factory=dict)
+    roles: dict[str, Selectors] = Field(default_factory=dict)
     """The columns for that task's other roles. In YAML each is a key like those below."""
-    text: Selector | None = None
+    text: Selectors | None = None
     label: Selector | None = None
-    prompt: Selector | None = None
+    prompt: Selectors | None = None
     response: Selector | None = None
     messages: Selector | None = None
     fields: tuple[Selector, ...] | None = None
@@ -74,17 +76,7 @@ class LoadData(Step, Dialect):
     @model_validator(mode="before")
     @classmethod
     def _gather_roles(cls, config: Any) -> Any:
-        """A role of the named task that is not set has the column of its own name."""
-        if not (isinstance(config, dict) and isinstance(config.get("task"), str)):
-            return config
-        with located("data.task"):
-            task = find_task(config["task"])
-        config = {**config, "roles": dict(config.get("roles", {}))}
-        for role in task.roles:
-            given = config.pop(role, None)
-            holder = config if role in cls.model_fields else config["roles"]
-            holder[role] = holder.get(role, role) if given is None else given
-        return config
+        return with_task(config, cls.model_fields) if isinstance(config, dict) else config
 
     def identity(self, inputs: Mapping[str, ArtifactType]) -> dict[str, Any]:
         sources = {"path": self.path, "validation": self.validation}
@@ -135,20 +127,28 @@ class LoadData(Step, Dialect):
             raise StepError(f"{self.path} changed while it was being read", hint="run again")
         for note in notes:
             context.note(note)
-        if self.task and not (stored.document or stored.labelled):
+        if self.task and not (stored.document or stored.labels):
             files = (rows_file(context.output, split) for split in stored.splits)
             classes = find_task(self.task).classes(row for f in files for row in read_rows(f))
             stored = stored.model_copy(update={"labels": classes and tuple(classes)})
         return stored.model_copy(update={"source": source, "task": self.task})
 
+    @property
+    def _roles(self) -> dict[str, Selectors]:
+        usual = {role: getattr(self, role) for role in ROLES if getattr(self, role) is not None}
+        return usual | self.roles
+
+    @property
+    def _task(self) -> Task | None:
+        return find_task(self.task) if self.task else None
+
     def _reading(self, *, limit: int | None = None) -> Reading:
-        wanted = {role: getattr(self, role) for role in ROLES if getattr(self, role) is not None}
-        wanted |= self.roles
-        _check_roles(wanted.keys(), [find_task(self.task)] if self.task else usual_tasks())
+        check_roles(self._roles, [self._task] if self._task else usual_tasks())
+        wanted = spread(self._roles)
         if len(set(wanted.values())) < len(wanted):
             raise InputError(f"data.{' and data.'.join(wanted)} are the same column")
         others = {str(field): field for field in self.fields or () if field not in wanted.values()}
-        if clash := others.keys() & wanted.keys():
+        if clash := others.keys() & self._roles.keys():
             raise InputError(
                 f"data.fields lists {min(clash)!r}, a name that data.{min(clash)} takes"
             )
@@ -157,7 +157,7 @@ class LoadData(Step, Dialect):
 
     @property
     def _packs(self) -> bool:
-        return self.task is not None and find_task(self.task).packs
+        return self._task is not None and self._task.packs
 
     def _source(self, path: str) -> Source:
         return find_source(path, self._reading(), self.config, self.revision)
@@ -213,13 +213,38 @@ class LoadData(Step, Dialect):
     @property
     def column_types(self) -> dict[str, Column]:
         """Those that are declared: by the task for its roles, or else by the user."""
-        return {**(find_task(self.task).roles if self.task else {}), **self.columns}
+        return {**self._role_types, **self.columns}
+
+    @property
+    def _role_types(self) -> dict[str, Column]:
+        joined = {role: STRING for role, given in self._roles.items() if isinstance(given, tuple)}
+        return joined | types_of(self._roles, self._task)
+
+    @property
+    def _checks_rows(self) -> bool:
+        return self._task is not None and type(self._task).check is not Task.check
+
+    def _declared_classes(self, schema: SchemaInference) -> Sequence[str | float] | None:
+        """Labels that each have a column are those columns."""
+        columns = self._roles.get(schema.class_list or "")
+        return self.classes or (list(map(str, columns)) if isinstance(columns, tuple) else None)
+
+    def _see(self, row: Row, schema: SchemaInference, labels: Labels) -> None:
+        """What a task's roles need beyond their types."""
+        assert self._task
+        values = schema.typed(row)
+        if listed := schema.class_list:
+            values[listed] = labels.see_list(row, values[listed])
+        with located(row.place):
+            self._task.check(values)
 
     def _infer_schema(
         self, parts: list[Part], reading: Reading, most: int | None = None
     ) -> tuple[SchemaInference, Labels]:
         """The columns' types and the classes, from the first `most` rows of each part."""
-        schema, labels = self._new_inference(reading), Labels(self.classes, self.decimal)
+        schema = self._new_inference(reading)
+        labels = Labels(self._declared_classes(schema), self.decimal)
+        sees_roles = self._task and (schema.class_list or self._checks_rows)
         complete = TRAIN in parts[0].feeds
         for part in parts:
             size, found = 0, set()
@@ -227,6 +252,8 @@ class LoadData(Step, Dialect):
                 schema.see(row)
                 if schema.labelled:
                     found.add(labels.see(row))
+                if sees_roles:
+                    self._see(row, schema, labels)
                 size += 1
             if not size:
                 raise InputError(f"{part.source.name} has no rows")
@@ -247,7 +274,8 @@ class LoadData(Step, Dialect):
 
     def _is_only_text(self, parts: list[Part], reading: Reading) -> bool:
         """If so, the first row tells the columns, and the source is read once and as batches."""
-        if "label" in reading.wanted or not all(isinstance(p.source, Tables) for p in parts):
+        are_tables = all(isinstance(part.source, Tables) for part in parts)
+        if "label" in reading.wanted or self._checks_rows or not are_tables:
             return False
         return self._infer_schema(parts, reading, 1)[0].only_text
 
@@ -255,7 +283,9 @@ class LoadData(Step, Dialect):
         once = self._is_only_text(parts, reading)
         schema, labels = self._infer_schema(parts, reading, 1 if once else None)
         stored = schema.columns()
-        classes = labels.classes() if schema.labelled else None
+        classes = labels.classes() if schema.labelled or schema.class_list else None
+        if classes == ():
+            raise InputError(f"no row of {self.path} has any {schema.class_list}")
         medium = next((n for n in MEDIA_COLUMNS if n in stored and stored[n].numeric), None)
         files = {split: rows_file(context.output, split) for part in parts for split in part.feeds}
         divided = len(files) > len(parts)
@@ -268,13 +298,15 @@ class LoadData(Step, Dialect):
                 rows, hashes = conversion.convert(shards, part)
                 sides[part.feeds[0]] = rows
                 if divided:
-                    sides = hold_out(rows, hashes, part.held_out, self.seed, labelled=bool(classes))
+                    share, labelled = part.held_out, schema.labelled
+                    sides = hold_out(rows, hashes, share, self.seed, labelled=labelled)
             # Two files may hold one picture, so Plait's own split of them is searched as well.
             if len(parts) > 1 or conversion.medium:
                 sides[TRAIN] = leave_out_shared(sides[TRAIN], sides[VALIDATION], context)
             for split, side in sides.items():
                 copy_rows(side.files, files[split], side.kept)
-        for note in [*schema.warnings(), *labels.warnings(), *_rare_labels(files, classes or ())]:
+        rare = _rare_labels(files, classes) if classes and schema.labelled else ()
+        for note in [*schema.warnings(), *labels.warnings(), *rare]:
             reading.note(note)
         columns, masks = with_masks(stored)
         sizes: dict[str, int | None] = {
@@ -283,20 +315,6 @@ class LoadData(Step, Dialect):
         return Dataset(
             splits=sizes, columns=columns, masks=masks, labelled=schema.labelled, labels=classes
         )
-
-
-def _check_roles(roles: Set[str], tasks: Sequence[Task]) -> None:
-    """Refuse roles that are not exactly those of one of `tasks`."""
-    if any(task.roles.keys() == roles for task in tasks):
-        return
-    nearest = max(tasks, key=lambda task: len(task.roles.keys() & roles))
-    if extra := sorted(roles - nearest.roles.keys()):
-        read = " and ".join(f"data.{role}" for role in nearest.roles) or "no role"
-        raise InputError(
-            f"data.{extra[0]} is for another task than {nearest.name!r}, which reads {read}",
-            hint="set one to null",
-        )
-    raise InputError(f"data.{' and data.'.join(nearest.roles)} go together", hint="set both")
 
 
 def _characters_held_out(part: Part, size: int) -> int:
@@ -317,8 +335,6 @@ def _digest(parts: list[Part]) -> str:
 
 
 def _rare_labels(files: Mapping[str, Path], classes: Sequence[str]) -> Iterator[str]:
-    if not classes:
-        return
     counts = {split: Counter(classes[n] for n in classes_in(file)) for split, file in files.items()}
     if len(counts) == 2 and (unseen := sorted(counts[VALIDATION].keys() - counts[TRAIN].keys())):
         named = ", ".join(f"{label!r} ({counts[VALIDATION][label]:,})" for label in unseen[:10])

@@ -45,6 +45,8 @@ def sources_of(data: Artifact[Dataset], split: str) -> dict[str, Artifact[Datase
 
 
 def _arrow_type(column: Column) -> pa.DataType:
+    if column.is_list:
+        return pa.large_list(pa.large_string())
     if not column.numeric:  # Messages are kept as JSON, since templates read any of their keys.
         return pa.large_string()
     element = pa.from_numpy_dtype(np.dtype(column.dtype))
@@ -63,10 +65,27 @@ def to_batch(rows: Sequence[Mapping[str, Any]], schema: pa.Schema) -> pa.RecordB
     return pa.RecordBatch.from_pylist(flat, schema=schema)
 
 
+def is_list_of_text(type: pa.DataType) -> bool:
+    return bool(pa.types.is_large_list(type) and pa.types.is_large_string(type.value_type))
+
+
+def joined(lists: pa.Array) -> pa.Array:
+    """Each list of strings as one string, with a character between them that none may hold."""
+    import pyarrow.compute as pc
+
+    return pc.binary_join(lists, pa.scalar("\0", pa.large_string()))
+
+
+def _size(cell: Any) -> int:
+    cell = "\0".join(cell) if isinstance(cell, list) and all(type(c) is str for c in cell) else cell
+    return len(cell) if isinstance(cell, str) else getattr(cell, "nbytes", 8)
+
+
 def _sizes(column: pa.Array) -> np.ndarray:
     """Each cell's, as `RowWriter.add` counts them."""
     import pyarrow.compute as pc
 
+    column = joined(column) if is_list_of_text(column.type) else column
     if pa.types.is_large_string(column.type):
         return np.from_dlpack(pc.utf8_length(column))
     if pa.types.is_large_list(column.type):
@@ -89,8 +108,7 @@ class RowWriter:
     def add(self, row: Mapping[str, Any]) -> None:
         """Add a row of strings, numbers and NumPy arrays that have their columns' types."""
         self._rows.append(row)
-        sizes = (len(v) if isinstance(v, str) else getattr(v, "nbytes", 8) for v in row.values())
-        self._count(1, sum(sizes))
+        self._count(1, sum(map(_size, row.values())))
 
     def add_batch(self, batch: pa.RecordBatch) -> None:
         self._gather_rows()

@@ -15,12 +15,13 @@ from plait.ops.registry import registry_of
 from plait.ops.types import IGNORED
 from plait.pipelines.data.conversations import Conversation
 from plait.pipelines.data.framing import Framing
-from plait.pipelines.data.types import LABEL, TARGETS, TOKENS, Column, Dataset
+from plait.pipelines.data.types import LABEL, TARGETS, TEXT, TOKEN_TYPES, TOKENS, Column, Dataset
 
 Cells: TypeAlias = Mapping[str, Any]
 """One row, by role."""
 Encoded: TypeAlias = dict[str, np.ndarray] | None
 """A row's new columns, or None to leave the row out."""
+Head: TypeAlias = str | Mapping[str, str | tuple[str, ...]]
 
 _TASKS: dict[str, Task] = {}
 # Data that names no task is for the first of these whose roles it has.
@@ -35,12 +36,14 @@ class PerToken(NamedTuple):
     """None is the tokenizer's pad token."""
     mask: str = "mask"
     """The column that tells its real entries from padding. Columns of one length share it."""
-    shape: tuple[int, ...] = ()
-    """Of one entry."""
+    shape: tuple[int | None, ...] = ()
+    """Of one entry. None is the number of texts in a row."""
 
 
 NEXT_TOKEN = {TOKENS: PerToken(), TARGETS: PerToken(pad=IGNORED)}
 """The columns of a task in which each token predicts the next."""
+TEXT_OR_PAIR = {TOKENS: PerToken(), TOKEN_TYPES: PerToken(pad=0)}
+"""Those of a task that reads a text, or two as one sequence. Only a pair has the second."""
 
 
 class Encoder(Protocol):
@@ -51,8 +54,11 @@ class Encoder(Protocol):
     labels: tuple[str, ...]
     """The classes, in the order of the model's head."""
 
-    def inputs(self, texts: Sequence[str]) -> list[Encoded]:
-        """`tokens` of texts that the model only reads."""
+    def inputs(self, texts: Sequence[str | Sequence[str]]) -> list[Encoded]:
+        """`tokens` of texts that the model only reads. A pair also gives `token_types`."""
+
+    def words(self, sentences: Sequence[Sequence[str]]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each one's tokens, and for each token the number of the word that it starts, or -1."""
 
     def targets(self, examples: Sequence[str | Conversation]) -> list[Encoded]:
         """`tokens` and `targets`. All of a text is scored, and the replies of a conversation."""
@@ -75,12 +81,21 @@ class Task:
 
     TEXT, MESSAGES = Column(dtype="string"), Column(dtype="messages")
     NUMBER, CLASS = Column(dtype="float32"), Column(dtype="int64")
+    INDEX = Column(dtype="int32")
+    """A position from 0. Unlike a `CLASS`, it is kept as it is written, even as the `label`."""
+    TEXTS, WORDS = Column(dtype="texts"), Column(dtype="words")
+    TAGS, LABELS = Column(dtype="tags"), Column(dtype="labels")
+    """Lists of the data's classes: one for each word, or any number for the row."""
 
     name: ClassVar[str] = ""
     given: ClassVar[Mapping[str, Column]] = {"text": TEXT}
     """The roles that a prediction is made from. `data.ROLE` names each one's column."""
     answers: ClassVar[Mapping[str, Column]] = {}
     """The roles that only training and scoring have."""
+    text_columns: ClassVar[tuple[int, ...]] = (1,)
+    """How many columns `data.text` may name. With several, the cell is a list of texts."""
+    variant_of: ClassVar[str | None] = None
+    """The task whose name stands for this one too, where this one's further roles are set."""
     document: ClassVar[bool] = False
     """Whether it reads one continuous text, and not rows."""
     packs: ClassVar[bool] = False
@@ -91,17 +106,24 @@ class Task:
     """Whether its MLflow model is sent image or sound files, and not the arrays made of them."""
     columns: ClassVar[Mapping[str, PerToken]] = {TOKENS: PerToken()}
     """Those that `encode` makes. Roles that are numbers are columns as they are."""
-    head: ClassVar[str | Mapping[str, str]] = ""
+    head: ClassVar[Head] = ""
     """YAML to put on the model's body; or one for each body output, of which the first that the
-    body declares is taken. With none, the model is used as it is."""
+    body declares is taken, and a tuple is merged. With none, the model is used as it is."""
     metrics: ClassVar[tuple[str, ...]] = ()
     """Those to report besides the model's own sums and counts."""
     predicts: ClassVar[Mapping[str, Any]] = {}
     """The columns that `predict` gives, with their Python types."""
 
+    def check(self, row: Cells) -> None:
+        """Raise an `InputError` for a row that makes no sense. It is given its file and line."""
+
     def texts(self, row: Cells) -> Iterable[str]:
         """What a new tokenizer learns from."""
-        return [row[role] for role, column in self.roles.items() if column == self.TEXT]
+        for role, column in self.roles.items():
+            if column == self.WORDS:
+                yield " ".join(row[role])
+            elif column in (self.TEXT, self.TEXTS):
+                yield from [row[role]] if isinstance(row[role], str) else row[role]
 
     def classes(self, rows: Iterable[Cells]) -> Sequence[str] | None:
         """The names of the head's `$classes`, if it has some and they are not those of `label`."""
@@ -137,9 +159,20 @@ class Task:
     def reads_text(self) -> bool:
         return not all(column.numeric for column in self.given.values())
 
+    def columns_for(self, texts: int) -> dict[str, PerToken]:
+        """Its `columns`, for rows of that many texts."""
+        return {
+            name: column._replace(shape=tuple(size or texts for size in column.shape))
+            for name, column in self.columns.items()
+            if name != TOKEN_TYPES or texts == 2
+        }
+
     def fits(self, data: Dataset) -> bool:
-        has_roles = all(data.columns.get(role) == column for role, column in self.roles.items())
-        has_classes = data.labelled or LABEL not in self.roles
+        columns = dict(data.columns)
+        if data.texts_in_a_row > 1 and data.texts_in_a_row in self.text_columns:
+            columns[TEXT] = self.TEXT
+        has_roles = all(columns.get(role) == column for role, column in self.roles.items())
+        has_classes = data.labelled or self.roles.get(LABEL) != self.CLASS
         return has_roles and has_classes and data.document == self.document
 
 
@@ -200,6 +233,11 @@ def text_task_of(data: Dataset) -> Task:
         f"it is not clear which column to tokenize, of: {', '.join(n[:40] for n in data.columns)}",
         hint="set data.text, data.prompt and data.response, or data.messages",
     )
+
+
+def has_pairs(data: Dataset, task: Task) -> bool:
+    """Whether each row is two texts that the model reads as one sequence."""
+    return data.framing.pair or TOKEN_TYPES in task.columns_for(data.texts_in_a_row)
 
 
 def token_columns(data: Dataset) -> dict[str, PerToken]:

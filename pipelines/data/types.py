@@ -16,13 +16,19 @@ TRAIN, VALIDATION = "train", "validation"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 TOKENS, TARGETS = "tokens", "targets"
 """The columns of a text's ids, and of the id that each of those is to predict."""
+TOKEN_TYPES = "token_types"
+"""The column that tells which text of a pair each token is from."""
+TEXT = "text"
+LABEL_FLAGS = "label_flags"
+"""The column that tells, for each of the model's classes, whether a row has that label."""
 LABEL = "label"
 """The column of a row's class."""
 IMAGE = "image"
 FILE_BREAK = "\0"
 """Stands between the files of a continuous text whose task packs them. No text may hold it."""
 
-_TEXT_TYPES = ("string", "messages")
+_LIST_TYPES = ("texts", "words", "tags", "labels")
+_TEXT_TYPES = ("string", "messages", *_LIST_TYPES)
 _NUMBER_TYPES = (
     *("bool", "uint8", "uint16", "uint32", "int8", "int16", "int32", "int64"),
     *("float16", "float32", "float64"),
@@ -33,7 +39,7 @@ class Column(Config):
     """The type of one column of a data set."""
 
     dtype: str
-    """A NumPy name, "string", or "messages" for a conversation."""
+    """A NumPy name, "string", "messages" for a conversation, or one of the lists of strings."""
     shape: tuple[int | None, ...] = ()
     """The shape of one row's value. None, on the first axis only, differs from row to row."""
 
@@ -54,6 +60,14 @@ class Column(Config):
     @property
     def numeric(self) -> bool:
         return self.dtype not in _TEXT_TYPES
+
+    @property
+    def is_list(self) -> bool:
+        return self.dtype in _LIST_TYPES
+
+    @property
+    def lists_classes(self) -> bool:
+        return self.dtype in ("tags", "labels")
 
     @property
     def ragged(self) -> bool:
@@ -129,6 +143,12 @@ class Dataset(ArtifactType):
     """A digest of the files, or the hub commit, that it was read from."""
     sources: dict[str, Dataset] = Field(default_factory=dict)
     """If it is a mixture, the data sets in it, by name. They have the files."""
+
+    @property
+    def texts_in_a_row(self) -> int:
+        """How many columns `data.text` named, until it is encoded."""
+        column = self.columns.get(TEXT)
+        return (column.shape[0] or 1) if column and column.is_list and column.shape else 1
 
 
 class Tokenizer(ArtifactType):

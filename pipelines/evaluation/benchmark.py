@@ -15,9 +15,11 @@ from plait.pipelines.artifacts import Artifact, digest_json
 from plait.pipelines.context import Context
 from plait.pipelines.data.batches import Examples, Rows
 from plait.pipelines.data.storage import rows_file, sources_of, stream_file
+from plait.pipelines.data.task import task_of
 from plait.pipelines.data.types import TARGETS, Dataset
 from plait.pipelines.evaluation.classifier import classifier_page
 from plait.pipelines.evaluation.scoring import Scores
+from plait.pipelines.evaluation.worst import WORST_PAGE, worst_examples, worst_page
 from plait.pipelines.metrics.catalogue import BYTES, F1
 from plait.pipelines.metrics.evidence import EVIDENCE_FILE, SCORED_ROWS, Evidence
 from plait.pipelines.models.model import Model
@@ -51,10 +53,16 @@ class Benchmark:
         if not isinstance(self.examples, Rows):
             return
         context.record(**{SCORED_ROWS: len(self.examples)})
-        if F1 in map(type, self.scores.metrics) and self.scores.rows[F1.name].ndim == 2:
-            labels = self.model.type.labels or ()
-            page = classifier_page(self.name, results, self.scores, labels, self.examples)
+        scores, labels = self.scores, self.model.type.labels or ()
+        if F1 in map(type, scores.metrics) and scores.rows[F1.name].ndim == 2:
+            page = classifier_page(self.name, results, scores, labels, self.examples)
             context.attachment("classifier.html").write_text(page, "utf-8")
+        elif worst := worst_examples(scores, self.examples, labels):
+            title = f"{len(self.examples):,} {self.name} examples"
+            names = [f"{self.name}/{metric.name}" for metric in scores.metrics]
+            caption = f"The {len(worst)} with the highest loss."
+            page = worst_page(title, results, names, caption, worst)
+            context.attachment(WORST_PAGE).write_text(page, "utf-8")
 
     def _evidence(self, results: Mapping[str, float]) -> Evidence:
         """Of the metrics that have a true value for each example."""
@@ -71,7 +79,8 @@ class Benchmark:
 
     def _identity(self) -> str:
         data, examples = self.data, self.examples
-        if isinstance(examples, Rows) and data.type.labelled and data.type.tokenizer:
+        has_answers = data.type.labelled or task_of(data.type).head
+        if isinstance(examples, Rows) and has_answers and data.type.tokenizer:
             digest = hashlib.sha256()  # A labelled text is the same whichever tokenizer cut it up.
             for part in _parts(examples):
                 digest.update(json.dumps(examples.raw(part), sort_keys=True).encode())

@@ -40,6 +40,7 @@ class Predictor:
         stored = open_model(folder)
         # A model that a run only scored is served as it was scored.
         self.model = stored.type.model_copy(update={"framing": usage.framing})
+        self.model = self.model.for_pairs(pairs=usage.framing.pair)
         self.task, self.labels = find_task(self.model.task), self.model.labels or ()
         self._arrays, self._backend, self._usage = weights_of(stored), backend, usage
         self._codec = Codec.open(folder) if self.task.reads_text else None
@@ -103,7 +104,7 @@ class Predictor:
                 )
             column, width = self.task.columns[name], usage.pad_to or len(ids)
             pad = usage.pad_id if column.pad is None else column.pad
-            batch[name] = np.full((1, width, *column.shape), pad)
+            batch[name] = np.full((1, width, *ids.shape[1:]), pad)
             batch[name][0, : len(ids)] = ids
             batch[column.mask] = np.arange(width)[None] < len(ids)
         return batch

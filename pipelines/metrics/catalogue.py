@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,13 @@ class F1(Metric):
             if number < len(class_names)
         }
         return {"f1_micro": np.mean(targets == predictions), **named}
+
+    def describe(
+        self, values: np.ndarray, row: Mapping[str, Any], class_names: Sequence[str]
+    ) -> dict[str, Any]:
+        if values.ndim > 1:  # It has a target for each token.
+            return {}
+        return {"predicted": dict(enumerate(class_names)).get(values[1], str(values[1]))}
 
     def by_class(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The classes that occur, and the F1 of each: 2 TP / (2 TP + FP + FN)."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
@@ -52,6 +52,12 @@ class Metric:
 
     def details(self, values: np.ndarray, class_names: Sequence[str]) -> dict[str, float]:
         """Further results with the same goal, such as each class's. They get no interval."""
+        return {}
+
+    def describe(
+        self, values: np.ndarray, row: Mapping[str, Any], class_names: Sequence[str]
+    ) -> dict[str, Any]:
+        """Cells to show among the worst examples, from one example's values. None hides one."""
         return {}
 
     @classmethod
@@ -102,7 +108,8 @@ def metric(id: str) -> Callable[[M], M]:
 
 
 def all_metrics() -> dict[str, type[Metric]]:
-    importlib.import_module("plait.pipelines.metrics.catalogue")
+    for module in ("catalogue", "matching", "regression"):
+        importlib.import_module(f"plait.pipelines.metrics.{module}")
     return dict(_METRICS)
 
 

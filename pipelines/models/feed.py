@@ -43,6 +43,11 @@ def check_feed(model: Model, graph: Graph, data: Dataset, *splits: str) -> None:
         if not (column.numeric and fits and category(column.dtype) <= category(value.dtype)):
             found = f"{column.dtype}{show(shape)}"  # type: ignore[arg-type]
             raise InputError(f"is {value.type}, but the column {key!r} is {found}", place=place)
+    if data.framing.pair and model.for_pairs(pairs=True).spec.inputs != model.spec.inputs:
+        raise InputError(
+            "the rows are pairs, but the model is not told which text each token is from",
+            hint="give model.build the data, as pipeline=evaluate does",
+        )
     _check_padding(model, graph, data)
     own = model.tokenizer and model.tokenizer.digest
     if own and data.tokenizer and own != data.tokenizer:

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 from yaml import YAMLError
 
 from plait.errors import InputError
+from plait.ops.expressions import resolve
 from plait.ops.graph import members
 from plait.ops.schema import validate
-from plait.ops.spec import ModelSpec, merged
+from plait.ops.spec import InputSpec, ModelSpec, NodeSpec, merged
 from plait.pipelines.data.task import Task
+from plait.pipelines.data.types import TOKEN_TYPES, TOKENS
 from plait.pipelines.models.templates import names_in, parsed, up_to
 
 HEAD = "head"
 """The node that gives a template's logits."""
 POOLER = "pooler"
 """An encoder's last layer, which may be missing from a model that was only pretrained."""
+
+SEGMENT = "segment"
+"""The node of an encoder that embeds which text of a pair a token is from."""
+_TYPES = "aligned_types"
+_IDS = InputSpec(dtype="int64", shape=("batch", "time"))
 
 # What `pooled` means on a body that declares only `hidden`.
 _LAST_TOKEN = """
@@ -31,6 +39,38 @@ def head_nodes(spec: ModelSpec) -> set[str]:
     if not spec.body_outputs:
         return spec.graph.keys() & {HEAD}
     return spec.graph.keys() - up_to(spec, spec.body_outputs).graph.keys()
+
+
+def for_pairs(spec: ModelSpec, *, pairs: bool) -> ModelSpec:
+    """With the input `token_types` if rows are pairs and the body has a use for it, or without."""
+    if (
+        SEGMENT not in spec.graph
+        or (resolve(spec.settings.get("segments"), spec.settings) or 0) < 2
+    ):
+        return spec
+    if pairs == (_TYPES in spec.graph):
+        return spec
+    inputs = {name: given for name, given in spec.inputs.items() if name != TOKEN_TYPES}
+    graph = {name: node for name, node in spec.graph.items() if name != _TYPES}
+    graph[SEGMENT] = graph[SEGMENT].model_copy(update={"inputs": f"{_TYPES}.ids" if pairs else 0})
+    if pairs:
+        inputs[TOKEN_TYPES] = _IDS
+        aligning = {"op": "masking.left_align", "in": [TOKEN_TYPES, "mask"]}
+        graph[_TYPES] = NodeSpec.model_validate(aligning)
+    return spec.model_copy(update={"inputs": inputs, "graph": graph})
+
+
+def without_feeds(spec: ModelSpec, task: Task) -> ModelSpec:
+    """With the body reading its own inputs again, and not what the head of `task` fed it."""
+    head = _head_for(spec, task) if task.head and spec.body_outputs else {}
+    feeds = {node: name for name, node in head.get("feeds", {}).items()}
+    graph = {
+        name: node.model_copy(update={"inputs": _renamed(node.inputs, feeds)})
+        for name, node in spec.graph.items()
+        if feeds and name not in head["graph"]
+    }
+    inputs = {TOKENS: _IDS} if TOKENS in feeds.values() and TOKENS in head.get("inputs", ()) else {}
+    return spec.model_copy(update={"graph": spec.graph | graph, "inputs": spec.inputs | inputs})
 
 
 def with_head(spec: ModelSpec, task: Task) -> ModelSpec:
@@ -47,7 +87,7 @@ def with_head(spec: ModelSpec, task: Task) -> ModelSpec:
         for name, node in head.graph.items()
     }
     outputs = _renamed(head.outputs, body_outputs)
-    body = up_to(spec, body_outputs)
+    body = _body(spec, body_outputs, head)
     for name, node in body.graph.items():
         if name not in nodes:
             nodes[name] = node.model_copy(update={"inputs": _renamed(node.inputs, feeds)})
@@ -73,6 +113,17 @@ def with_head(spec: ModelSpec, task: Task) -> ModelSpec:
     return body.model_copy(update=changes)
 
 
+def _body(spec: ModelSpec, read: Mapping[str, str], head: ModelSpec) -> ModelSpec:
+    """An encoder's pooler that the head does not read is set to null, and so waits for another."""
+    needed = up_to(spec, read)
+    if spec.settings.get(POOLER, False) is False or "pooled" not in spec.body_outputs:
+        return needed
+    body = up_to(spec, {**read, "pooled": spec.body_outputs["pooled"]})
+    if (body.graph.keys() - needed.graph.keys()) & head.graph.keys():
+        return needed
+    return body.model_copy(update={"settings": {**spec.settings, POOLER: "pooled" in read or None}})
+
+
 def _head_for(spec: ModelSpec, task: Task) -> dict[str, Any]:
     heads = dict.fromkeys(spec.body_outputs, task.head) if isinstance(task.head, str) else task.head
     text = next((text for output, text in heads.items() if output in spec.body_outputs), None)
@@ -83,7 +134,9 @@ def _head_for(spec: ModelSpec, task: Task) -> dict[str, Any]:
             hint="name the body's last node, as in body_outputs: {hidden: NODE}",
         )
     try:
-        head = parsed(text)
+        head: dict[str, Any] = reduce(
+            merged, map(parsed, [text] if isinstance(text, str) else text)
+        )
         nodes = head["graph"]
         read = [head.get("outputs"), *(node.get("in") for node in nodes.values())]
     except (YAMLError, AttributeError, KeyError, TypeError) as error:

@@ -15,7 +15,14 @@ from plait.pipelines.models.model import Model
 
 def renumbering(model: Model, data: Dataset) -> dict[str, np.ndarray]:
     """For the data's column of classes, if both have classes: the model's number for each."""
-    if not (model.labels and data.labelled and data.labels):
+    if not (model.labels and data.labels):
+        return {}
+    if not data.labelled:  # Tags and the like were numbered as they were encoded.
+        if data.labels != model.labels:
+            raise InputError(
+                "the data was encoded with other classes than the model's",
+                hint="give the model as the `tokenizer` input of tokenizer.encode",
+            )
         return {}
     named = _by_name(model.labels, data.labels)
     if len(named) == len(data.labels):
@@ -36,7 +43,8 @@ def extended(classes: Sequence[str], labels: Sequence[str]) -> tuple[str, ...] |
     named = _by_name(classes, labels)
     added = [label for label in labels if label not in named]
     # Among ImageNet's thousand classes, any new data finds a few of its own names by chance.
-    by_chance = added and len(named) < len(classes) / 10
+    # And every set of entity tags has an O.
+    by_chance = added and (len(named) < len(classes) / 10 or named.keys() == {"O"})
     return (*classes, *added) if named and not by_chance else None
 
 

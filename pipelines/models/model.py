@@ -26,7 +26,7 @@ from plait.pipelines.data.framing import Framing
 from plait.pipelines.data.task import Task, find_task
 from plait.pipelines.data.types import Media, Tokenizer
 from plait.pipelines.models.edits.rewrites import Edit, rewrites_of
-from plait.pipelines.models.heads import with_head
+from plait.pipelines.models.heads import for_pairs, with_head, without_feeds
 from plait.pipelines.models.templates import settings_of
 
 _DECIDE_THE_GRAPH = {"spec", "sizes", "edits", "frozen", "stored_as", "probes"}
@@ -134,12 +134,18 @@ class Model(ArtifactType):
 
     def with_head(self, task: Task) -> Model:
         """Its body under that task's head, whose classes, if it has any, are yet to be told."""
-        spec = with_head(self.spec, task)
+        spec = with_head(
+            without_feeds(for_pairs(self.spec, pairs=False), find_task(self.task)), task
+        )
         sizes = {name: size for name, size in self.sizes.items() if name != "classes"}
         if "classes" in mentioned(spec.model_dump()):
             sizes["classes"] = None
         changes = {"spec": spec, "task": task.name, "sizes": sizes, "labels": None}
         return self.model_copy(update=changes)
+
+    def for_pairs(self, *, pairs: bool) -> Model:
+        """Ready for rows of two texts, or of one. The weights are the same."""
+        return self.model_copy(update={"spec": for_pairs(self.spec, pairs=pairs)})
 
     def with_labels(self, labels: tuple[str, ...] | None) -> Model:
         """With a class for each. None is for classes that only a run can tell."""

@@ -7,13 +7,32 @@ from typing import Any
 
 import numpy as np
 
-from plait.pipelines.data.task import Cells, LoadedModel, Task, task
+from plait.pipelines.data.task import TEXT_OR_PAIR, Cells, Head, LoadedModel, Task, task
 
 _SHARED = """
 std: 0.02
-inputs:
-  mask: {dtype: bool, shape: [batch, time]}
-  label: {dtype: int64, shape: [batch]}
+inputs: {mask: {dtype: bool, shape: [batch, time]}}
+graph: {aligned: {op: masking.left_align, in: [tokens, mask]}}
+"""
+_ON_AN_ENCODER = """
+head_dropout: $dropout
+feeds: {tokens: aligned.ids, mask: aligned.mask}
+graph:
+  head_drop: {op: math.dropout, in: pooled, config: {p: $head_dropout}}
+  head: {op: projection.linear, in: head_drop, config: {out_features: SIZE, init: {std: $std}}}
+"""
+_ON_A_DECODER = """
+feeds: {tokens: aligned.ids}
+graph:
+  pooled: {op: pooling.sequence, in: [hidden, aligned.mask], config: {mode: last}}
+  head:
+    op: projection.linear
+    in: pooled
+    config: {out_features: SIZE, bias: false, init: {std: $std}}
+"""
+_SCORING = """
+inputs: {label: {dtype: int64, shape: [batch]}}
+graph: {objective: {op: objective.classification, in: [head, label]}}
 outputs:
   logits: head
   loss: objective.loss
@@ -21,34 +40,21 @@ outputs:
   predictions: objective.predictions
   targets: objective.targets
 """
-_ON_AN_ENCODER = """
-head_dropout: $dropout
-feeds: {tokens: aligned.ids, mask: aligned.mask}
-graph:
-  aligned: {op: masking.left_align, in: [tokens, mask]}
-  head_drop: {op: math.dropout, in: pooled, config: {p: $head_dropout}}
-  head: {op: projection.linear, in: head_drop, config: {out_features: $classes, init: {std: $std}}}
-  objective: {op: objective.classification, in: [head, label]}
-"""
-_ON_A_DECODER = """
-feeds: {tokens: aligned.ids}
-graph:
-  aligned: {op: masking.left_align, in: [tokens, mask]}
-  pooled: {op: pooling.sequence, in: [hidden, aligned.mask], config: {mode: last}}
-  head:
-    op: projection.linear
-    in: pooled
-    config: {out_features: $classes, bias: false, init: {std: $std}}
-  objective: {op: objective.classification, in: [head, label]}
-"""
+
+
+def linear_head(size: int | str, scoring: str) -> Head:
+    """The node `head`, which gives each row `size` numbers, and then the YAML that scores them."""
+    layers = {"pooled": _ON_AN_ENCODER, "hidden": _ON_A_DECODER}
+    return {on: (_SHARED, text.replace("SIZE", str(size)), scoring) for on, text in layers.items()}
 
 
 @task("classify")
 class Classify(Task):
-    """A text has one class, told from an encoder's pooled output or a decoder's last token."""
+    """A text or a pair has one class, told from the pooled output or a decoder's last token."""
 
     answers = {"label": Task.CLASS}
-    head = {"pooled": _SHARED + _ON_AN_ENCODER, "hidden": _SHARED + _ON_A_DECODER}
+    text_columns, columns = (1, 2), TEXT_OR_PAIR
+    head = linear_head("$classes", _SCORING)
     metrics = ("f1",)
     predicts = {"label": str, "probability": float, "probabilities": dict[str, float]}
 

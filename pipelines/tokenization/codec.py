@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -17,6 +17,14 @@ from plait.pipelines.data.types import TOKENIZER_FILES, Tokenizer
 SPECIAL_TOKENS = tuple(f"{r}_token" for r in ("bos", "eos", "pad", "unk", "cls", "sep", "mask"))
 NO_SUCH_TOKEN = "<|no such token|>"
 """BPE drops unknown characters if it has no unknown token, but fails if it has a missing one."""
+
+
+class PairFrame(NamedTuple):
+    """How a pipeline joins two texts."""
+
+    between: list[int]
+    types: list[int]
+    """The token type of the first text, of each token between, and of the second text."""
 
 
 class Codec:
@@ -72,6 +80,22 @@ class Codec:
         ids = self.pipeline.post_process(middle).ids
         at = ids.index(self.vocab)
         return ids[:at], ids[at + 1 :]
+
+    @cached_property
+    def pair_frame(self) -> PairFrame:
+        first, second = tokenizers.Encoding(), tokenizers.Encoding()
+        first.pad(1, pad_id=self.vocab)
+        second.pad(1, pad_id=self.vocab + 1, pad_type_id=1)
+        framed = self.pipeline.post_process(first, second)
+        start, end = framed.ids.index(self.vocab), framed.ids.index(self.vocab + 1)
+        return PairFrame(framed.ids[start + 1 : end], framed.type_ids[start : end + 1])
+
+    @cached_property
+    def word_start(self) -> str:
+        """What a word needs in front to be encoded as it is inside a text: a space, or nothing."""
+        letter = next(filter(self.knows, "ae0A"), " ")
+        (ids,) = self.encode([letter]) if self.knows(" ") else [[]]
+        return " " if self.decode(ids + ids) == letter * 2 else ""
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, without the frame. No character is ever dropped as unknown."""

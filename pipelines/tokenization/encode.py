@@ -19,8 +19,16 @@ from plait.pipelines.context import Context, Setting
 from plait.pipelines.data import storage
 from plait.pipelines.data.framing import Framing
 from plait.pipelines.data.readers.cells import STRING
-from plait.pipelines.data.task import Task, text_task_of
-from plait.pipelines.data.types import MASK, TARGETS, VALIDATION, Column, Dataset, tokenizer_of
+from plait.pipelines.data.task import Task, has_pairs, text_task_of, token_columns
+from plait.pipelines.data.types import (
+    LABEL_FLAGS,
+    MASK,
+    TARGETS,
+    VALIDATION,
+    Column,
+    Dataset,
+    tokenizer_of,
+)
 from plait.pipelines.step import Step, step
 from plait.pipelines.store.shards import open_shards
 from plait.pipelines.tokenization.chat import compile_template
@@ -40,6 +48,10 @@ def encode_rows(
     encoder = RowEncoder(codec, encoded.framing, encoded.labels or ())
     made = zip(rows, task.encode(rows, encoder), strict=True)
     kept = [{**row, **columns} for row, columns in made if columns is not None]
+    for role in _label_lists(task):
+        for row in kept:
+            own = set(row[role])
+            row[LABEL_FLAGS] = np.array([label in own for label in encoder.labels])
     scored = (row[name] != IGNORED for row in kept for name in _scored_columns(task))
     tally = {**encoder.tally, "targets": sum(int(np.sum(targets)) for targets in scored)}
     return storage.to_batch(kept, schema), {"tally": tally, "longest": encoder.longest}
@@ -80,7 +92,7 @@ class Encode(Step):
             raise InputError("give either the input `data` or a list of `texts`")
         data, known = data or TEXTS, tokenizer_of(tokenizer)
         task = self._task(data)
-        framing = self._framing(tokenizer, task)
+        framing = self._framing(tokenizer, task).model_copy(update={"pair": has_pairs(data, task)})
         if framing.truncate and framing.max_length is None:
             raise InputError("truncate is set without a max_length")
         if self.chat and task.chat is False:
@@ -98,9 +110,12 @@ class Encode(Step):
             raise InputError("max_length is set, but packed documents are never cut")
         if known.vocab is not None and (self.pad_id or 0) >= known.vocab:
             raise InputError(f"pad_id is {self.pad_id}, but ids end at {known.vocab - 1}")
-        made = {n: Column(dtype="int64", shape=(None, *c.shape)) for n, c in task.columns.items()}
+        columns, labels = task.columns_for(data.texts_in_a_row), _labels(data, tokenizer)
+        made = {n: Column(dtype="int64", shape=(None, *c.shape)) for n, c in columns.items()}
+        if _label_lists(task):
+            made[LABEL_FLAGS] = Column(dtype="bool", shape=(len(labels or ()),))
         masks: dict[str, str] = {}
-        for name, column in task.columns.items():
+        for name, column in columns.items():
             masks.setdefault(column.mask, name)
         made |= dict.fromkeys(masks, MASK)
         kept = {name: column for name, column in data.columns.items() if column.numeric}
@@ -117,11 +132,11 @@ class Encode(Step):
             task=task.name or None,
             document=is_stream,
             labelled=data.labelled,
-            labels=_labels(data, tokenizer),
+            labels=labels,
             vocab=known.vocab,
             tokenizer=known.digest,
             framing=framing,
-            padding={name: c.pad for name, c in task.columns.items() if c.pad is not None},
+            padding={name: c.pad for name, c in columns.items() if c.pad is not None},
             pad_to=None if self.pad_to == "longest" or is_stream else self.pad_to,
             source=data.source,
         )
@@ -191,7 +206,7 @@ class Encode(Step):
             "vocab": codec.vocab,
             "tokenizer": codec.type.digest,
             "end_token": ends.after[-1] if task.packs else None,
-            "padding": dict.fromkeys(task.columns, pad_id) | encoded.padding,
+            "padding": dict.fromkeys(token_columns(encoded), pad_id) | encoded.padding,
             "scored_bytes": sizes if TARGETS in task.columns else {},
             "scored_tokens": {split: t["targets"] for split, t in tallies.items() if t["targets"]},
         }
@@ -266,8 +281,15 @@ def _labels(data: Dataset, tokenizer: ArtifactType) -> tuple[str, ...] | None:
     if data.labelled or not (data.labels and of_head):
         return data.labels
     if unknown := [label for label in data.labels if label not in of_head]:
-        raise InputError(f"the data has labels that the model does not know: {unknown[:10]}")
+        raise InputError(
+            f"the data has labels that the model does not know: {unknown[:10]}",
+            hint=f"the model's labels are {list(of_head[:20])}",
+        )
     return of_head
+
+
+def _label_lists(task: Task) -> list[str]:
+    return [role for role, column in task.answers.items() if column == Task.LABELS]
 
 
 def _scored_columns(task: Task) -> list[str]:

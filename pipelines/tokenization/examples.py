@@ -14,7 +14,7 @@ from plait.ops.types import IGNORED
 from plait.pipelines.data.conversations import Conversation, is_scored
 from plait.pipelines.data.framing import Framing
 from plait.pipelines.data.task import Encoded
-from plait.pipelines.data.types import TARGETS, TOKENS
+from plait.pipelines.data.types import TARGETS, TOKEN_TYPES, TOKENS
 from plait.pipelines.tokenization.codec import Codec
 from plait.pipelines.tokenization.literal import MARK
 from plait.pipelines.tokenization.replies import Chat, Segment
@@ -47,6 +47,15 @@ def _opening(conversation: Conversation) -> str:
     return f"with {first['content'][:40]!r}"
 
 
+def _not_empty(tokens: list[int]) -> np.ndarray:
+    if not tokens:
+        raise InputError(
+            "a row's text is empty, and this tokenizer adds no token to classify it by",
+            hint="remove rows that have no text",
+        )
+    return np.array(tokens)
+
+
 def _required(codec: Codec, role: str) -> int:
     if (index := codec.special(role)) is None:
         raise InputError(f"add_{role} is set, but the tokenizer has no {role}_token")
@@ -62,17 +71,27 @@ class RowEncoder:
         self.longest = 0
         """The most tokens in a row, before any cut."""
 
-    def inputs(self, texts: Sequence[str]) -> list[Encoded]:
-        before, after = ends_of(self.framing, self.codec)
-        rows: list[Encoded] = []
-        for ids in self.codec.encode(texts):
-            kept, _ = self._cut(ids, len(before) + len(ids) + len(after))
-            if not (tokens := [*before, *ids[kept], *after]):
-                raise InputError(
-                    "a row's text is empty, and this tokenizer adds no token to classify it by",
-                    hint="remove rows that have no text",
-                )
-            rows.append({TOKENS: np.array(tokens)})
+    def inputs(self, texts: Sequence[str | Sequence[str]]) -> list[Encoded]:
+        parts = [[text] if isinstance(text, str) else text for text in texts]
+        ids = iter(self.codec.encode([text for row in parts for text in row]))
+        return [
+            self._single(next(ids)) if len(row) == 1 else self._pair(*islice(ids, len(row)))
+            for row in parts
+        ]
+
+    def words(self, sentences: Sequence[Sequence[str]]) -> list[tuple[np.ndarray, np.ndarray]]:
+        before, after = self._ends
+        space = self.codec.word_start
+        encoded = iter(self.codec.encode([space + word for words in sentences for word in words]))
+        rows = []
+        for words in sentences:
+            pieces = [next(encoded) or self._stand_in(word) for word in words]
+            ids = [index for piece in pieces for index in piece]
+            starts = [n for i, piece in enumerate(pieces) for n in (i, *[-1] * (len(piece) - 1))]
+            kept, gone = self._cut(ids, len(before) + len(ids) + len(after))
+            self.tally["cut_targets"] += sum(number >= 0 for number in starts[gone])
+            starts = [*[-1] * len(before), *starts[kept], *[-1] * len(after)]
+            rows.append((np.array([*before, *ids[kept], *after]), np.array(starts)))
         return rows
 
     def targets(self, examples: Sequence[str | Conversation]) -> list[Encoded]:
@@ -94,6 +113,42 @@ class RowEncoder:
                 size = sum(len(part.text.encode()) for part in parts if part.scored)
             rows.append(self._shifted(ids, scored, size, before, after))
         return rows
+
+    @cached_property
+    def _ends(self) -> tuple[list[int], list[int]]:
+        return ends_of(self.framing, self.codec)
+
+    def _single(self, ids: list[int]) -> Encoded:
+        before, after = self._ends
+        kept, _ = self._cut(ids, len(before) + len(ids) + len(after))
+        return {TOKENS: _not_empty([*before, *ids[kept], *after])}
+
+    def _pair(self, first: list[int], second: list[int]) -> Encoded:
+        """Too long a pair loses tokens from the longer text first, as in transformers."""
+        before, after = self._ends
+        between, (first_type, *types, second_type) = self.codec.pair_frame
+        if not self.framing.add_special_tokens:
+            between, types = [], []
+        added, ids = len(before) + len(between) + len(after), first + second
+        room = len(ids[self._cut(ids, added + len(ids))[0]])
+        shorter = min(len(first), len(second), room // 2)
+        sizes = (room - shorter, shorter) if len(first) > len(second) else (shorter, room - shorter)
+        from_left = self.framing.truncate_side == "left"
+        first, second = (
+            text[len(text) - size :] if from_left else text[:size]
+            for text, size in zip((first, second), sizes, strict=True)
+        )
+        start, end = [*before, *first], [*second, *after]
+        return {
+            TOKENS: _not_empty([*start, *between, *end]),
+            TOKEN_TYPES: np.array([*[first_type] * len(start), *types, *[second_type] * len(end)]),
+        }
+
+    def _stand_in(self, word: str) -> list[int]:
+        """For a word that the tokenizer drops whole, such as a zero-width space. It has a tag."""
+        if self.codec.unknown is None:
+            raise InputError(f"the tokenizer has no token for the word {word!r}", hint="remove it")
+        return [self.codec.unknown]
 
     @cached_property
     def _starts(self) -> set[int | None]:

@@ -80,9 +80,9 @@ class Fit(Step, Training):
         self.check_shares(setting.backend)
         self.check_weights(data)
         self._check_validation(model, data)
-        if self.tokens and not token_columns(data):
+        if self.tokens and all(column.shape for column in token_columns(data).values()):
             hint = "set train.epochs or train.steps"
-            raise InputError("the data has no tokens", place="train.tokens", hint=hint)
+            raise InputError("the data has no tokens to count", place="train.tokens", hint=hint)
         if self.augment and not (data.media and data.media.column == IMAGE):
             raise InputError("the data has no images", place="train.augment", hint="set it to null")
         if self.steps:  # Any other length is checked once the data has told it.

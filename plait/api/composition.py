@@ -32,6 +32,7 @@ from plait.api.hydra_internals import (
 from plait.api.hydra_job import current_job, hydra_config, open_output, save_scrubbed, without_hydra
 from plait.api.hydra_settings import refuse_overrides, refuse_unsupported
 from plait.api.model_source import apply_source
+from plait.api.only_scoring import apply_evaluate
 from plait.api.references import learn_references, linked
 from plait.api.run_references import RunReferences
 from plait.api.variants import VARIANTS
@@ -183,6 +184,7 @@ def _as_typed(config: DictConfig) -> list[str]:
 def resolved(config: DictConfig, overrides: Sequence[str], runs: RunReferences) -> Composed:
     restore_choices(config, overrides)
     runs.resolve(config, overrides)
+    apply_evaluate(config, overrides)
     apply_source(config, overrides)
     raw: Any = OmegaConf.to_container(config)
     learn(raw)

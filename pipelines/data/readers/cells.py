@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from plait.errors import InputError
+from plait.errors import InputError, located
 from plait.pipelines.data.conversations import stored_conversation
 from plait.pipelines.data.readers.batch import Batch
+from plait.pipelines.data.readers.lists import Several, items_of
 from plait.pipelines.data.readers.rows import Row
 from plait.pipelines.data.readers.text import ROW_LIMIT, row_too_long
+from plait.pipelines.data.task import Task
 from plait.pipelines.data.types import Column
 
 STRING, MESSAGES, LABEL = Column(dtype="string"), Column(dtype="messages"), Column(dtype="int64")
@@ -44,7 +46,9 @@ class SchemaInference:
         self._named, self._decimal = named, decimal
         self._found: dict[str, tuple[str, Shape]] = {}
         self._first: Row | None = None
-        self.labelled = "label" in named
+        self.labelled = "label" in named and declared.get("label") != Task.INDEX
+        self.class_list = next((n for n, c in declared.items() if c.lists_classes), None)
+        """The column of tags or labels, if there is one."""
         self._precise: set[str] = set()
         """The columns with a number that float32 would change."""
         self.empty: dict[str, tuple[int, str]] = {}
@@ -69,6 +73,11 @@ class SchemaInference:
             elif self._found.get(name) != ("string", ()) or name in self._named:
                 self._infer(row, name)
 
+    def typed(self, row: Row) -> dict[str, Any]:
+        """The cells whose types are declared, in those types. A class is left as it is written."""
+        declared = self._fixed.keys() & row.cells.keys() - ({"label"} if self.labelled else set())
+        return {**row.cells, **{n: self._convert(row, n, self._fixed[n]) for n in declared}}
+
     def columns(self) -> dict[str, Column]:
         found = {}
         for name, (dtype, shape) in self._found.items():
@@ -85,7 +94,8 @@ class SchemaInference:
             if not (name == "label" and self.labelled)
         }
         for name in self._fixed:
-            if isinstance(value := values.get(name), str) and not value:
+            value = values.get(name)
+            if (isinstance(value, str) and not value) or (isinstance(value, list) and "" in value):
                 self.count_empty(name, 1, row.place)
         return values
 
@@ -174,6 +184,16 @@ class SchemaInference:
         cell = row.cells[name]
         if column.dtype == "messages":
             return text_of(row, name, stored_conversation(row, name))
+        if column.is_list:
+            with located(row.place):
+                items = items_of(cell, column.dtype)
+            if items is None:
+                raise wrong_cell(row, name, f"a list of {column.dtype}")
+            return [text_of(row, name, item) for item in items]
+        if isinstance(cell, Several):
+            if (parts := items_of(cell, "texts")) is None:
+                raise wrong_cell(row, name, "text in each of its columns")
+            cell = "\n".join(filter(None, parts))
         if column.dtype == "string":
             if not isinstance(cell, str) and name in self._fixed and type(cell) is not int:
                 raise wrong_cell(row, name, "text")

@@ -9,6 +9,7 @@ from typing import cast
 from plait.errors import InputError
 from plait.pipelines.data.readers.batch import Batch, batched
 from plait.pipelines.data.readers.columnar import read_arrow, read_parquet
+from plait.pipelines.data.readers.conll import read_conll
 from plait.pipelines.data.readers.delimited import read_delimited
 from plait.pipelines.data.readers.json_rows import read_json
 from plait.pipelines.data.readers.remote import DataFile, answer_for, path_of
@@ -20,6 +21,7 @@ FORMATS: dict[str, Format] = {
     **dict.fromkeys([".json", ".jsonl", ".jsonlines", ".ndjson"], "json"),
     **dict.fromkeys([".tsv", ".tab"], "tsv"),
     **dict.fromkeys([".arrow", ".feather"], "arrow"),
+    **dict.fromkeys([".conll", ".conllu", ".iob", ".iob2", ".bio"], "conll"),
     ".csv": "csv",
     ".parquet": "parquet",
 }
@@ -42,6 +44,8 @@ def read_batches(file: DataFile, format: Format, reading: Reading) -> Iterator[B
             return read_parquet(file, reading)
         case "arrow":
             return read_arrow(file, reading)
+        case "conll":
+            return read_conll(file, reading)
         case "lines":
             rows = chosen_cells(_lines(file, reading), reading.wanted, f"{file}:")
             return batched(rows, f"{file}:", typed=False)
@@ -68,6 +72,8 @@ def format_of(file: DataFile, reading: Reading) -> Format:
     format = FORMATS.get(suffix, "text")
     if format != "text" or not reading.wanted:
         return format
+    if reading.wanted.get("words") in ("words", 0):  # CoNLL-2003 itself comes as train.txt.
+        return "conll"
     # Spreadsheets save tables as .txt too, and asking for columns says that this is one.
     # But `text` is also what a document's only column is called.
     if dict(reading.wanted) != {"text": "text"}:

@@ -15,8 +15,10 @@ from plait.errors import InputError, suggest
 from plait.ops.schema import Config
 
 ROLES = ("text", "label", "prompt", "response", "messages")
-Format = Literal["text", "lines", "csv", "tsv", "json", "parquet", "arrow"]
+Format = Literal["text", "lines", "csv", "tsv", "json", "parquet", "arrow", "conll"]
 Selector = int | str
+Selectors = Selector | tuple[Selector, ...]
+"""A role's column, or its several columns."""
 Place = TypeVar("Place", int, str)
 
 BESIDE = "beside "

@@ -210,7 +210,9 @@ class HubDataset(Tables):
             chosen = names_chosen(reading, list(features), where)
             table = table.select_columns(sorted(set(chosen.values())))
             reading = replace(reading, wanted=chosen)
-            classes = tuple(getattr(features.get(chosen.get("label")), "names", ()))
+            named = next((chosen[r] for r in ("label", "labels", "tags") if r in chosen), None)
+            feature = features.get(named)  # That of a list holds the feature of its items.
+            classes = tuple(getattr(getattr(feature, "feature", feature), "names", ()))
         size = _MEDIA_AT_A_TIME if media_in(table) else ROWS_AT_A_TIME
         size = min(size, reading.limit or size)
         for batch in numbered(self._chunks(table, size), reading, where):
@@ -283,6 +285,10 @@ def _quiet(datasets: Any) -> Iterator[None]:
 def _with_class_names(batch: Batch, classes: tuple[str, ...]) -> Batch:
     import pyarrow.compute as pc
 
+    if (
+        "label" not in batch.columns.schema.names
+    ):  # The numbers in a list are named when it is read.
+        return replace(batch, classes=classes)
     numbers = batch.columns["label"]  # The hub marks a row that has no label with -1.
     names = pa.array(classes).take(pc.if_else(pc.less(numbers, 0), None, numbers))
     columns = batch.columns.set_column(batch.columns.schema.names.index("label"), "label", names)

@@ -15,6 +15,7 @@ from plait.pipelines.data.batches import open_split
 from plait.pipelines.data.load import LoadData
 from plait.pipelines.data.readers import sources
 from plait.pipelines.data.readers.built_in import BUILT_IN
+from plait.pipelines.data.task import all_tasks
 from plait.pipelines.data.types import Column
 from tests.pipelines.steps import jsonl, rows
 
@@ -28,7 +29,8 @@ def texts(data, split="train"):
 def test_the_default_config_lists_every_key_and_reads_the_python_docs(steps):
     config = OmegaConf.to_container(OmegaConf.load(files("plait.conf") / "data/python_docs.yaml"))
     # Each role is a key by itself, and only a mixture has `mix`.
-    assert config.keys() == LoadData.model_fields.keys() - {"roles", "mix"}
+    roles = {role for task in all_tasks().values() for role in task.roles}
+    assert config.keys() == LoadData.model_fields.keys() - {"roles", "mix"} | roles
     data = steps.run("data.huggingface", config)
     assert data.type.document
     assert 'The "assert" statement' in (data.path / "train.txt").read_text("utf-8")
