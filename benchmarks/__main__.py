@@ -20,20 +20,23 @@ ROWS = {
     "launch": "commands",
     "steps": "commands",
     "distilgpt2": "inference",
+    "batched": "inference",
     "kernels": "kernels",
 }
+DATA_ROWS = {"likelihoods": "inference"}
 GPU_ROWS = dict.fromkeys(("gpu_gpt2", "gpu_llama", "gpu_small", "gpu_xla"), "accelerator")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     rows = f"by default all of: {', '.join(ROWS)}; with a GPU: {', '.join(GPU_ROWS)}"
+    rows += f"; with PLAIT_TEST_DATA: {', '.join(DATA_ROWS)}"
     parser.add_argument("rows", nargs="*", help=rows)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--text", type=Path, help="by default Python's help topics")
     parser.add_argument("--rehearse", action="store_true", help="run GPU rows tiny, on the CPU")
     args = parser.parse_args()
-    modules = ROWS | GPU_ROWS
+    modules = ROWS | DATA_ROWS | GPU_ROWS
     if unknown := set(args.rows) - modules.keys():
         parser.error(f"unknown rows: {', '.join(unknown)}")
     with TemporaryDirectory() as folder:

@@ -83,10 +83,12 @@ class Bench:
         return {name: statistics.median(own) for name, own in figures.items()}
 
 
-def seconds(work: Callable[[], object]) -> Callable[[], float]:
+def seconds(
+    work: Callable[[], object], clock: Callable[[], float] = time.perf_counter
+) -> Callable[[], float]:
     def timed() -> float:
-        start = time.perf_counter()
+        start = clock()
         work()
-        return time.perf_counter() - start
+        return clock() - start
 
     return timed

@@ -97,7 +97,7 @@ def _along(index: Array, dim: int) -> tuple[Array, ...]:
     return (*grid[:dim], index, *grid[dim + 1 :])
 
 
-def _put(x: Array, index: Array, rows: Array, *, dim: int) -> Array:
+def _put(x: Array, index: Array, rows: Array, *, dim: int, donate: bool = False) -> Array:
     return x.at[(slice(None),) * dim + (index,)].set(rows, unique_indices=True)
 
 

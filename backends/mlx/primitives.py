@@ -110,7 +110,9 @@ def _scatter_add(x: mx.array, index: mx.array, updates: mx.array, *, dim: int) -
         return x.at[tuple(grid)].add(updates)
 
 
-def _put(x: mx.array, index: mx.array, rows: mx.array, *, dim: int) -> mx.array:
+def _put(
+    x: mx.array, index: mx.array, rows: mx.array, *, dim: int, donate: bool = False
+) -> mx.array:
     """As a gather, which has a gradient and works for every element type on the GPU."""
     size = x.shape[dim]
     source = mx.arange(size)

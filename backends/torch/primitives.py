@@ -50,6 +50,10 @@ def _take(x: Tensor, index: Tensor, *, dim: int) -> Tensor:
     return rows.reshape((*x.shape[:dim], *index.shape, *x.shape[dim + 1 :]))
 
 
+def _put(x: Tensor, index: Tensor, rows: Tensor, *, dim: int, donate: bool = False) -> Tensor:
+    return x.index_copy_(dim, index, rows) if donate else x.index_copy(dim, index, rows)
+
+
 def _prod(x: Tensor, *, dims: Sequence[int]) -> Tensor:
     for dim in reversed(dims):
         x = x.prod(dim)
@@ -171,7 +175,7 @@ PRIMITIVES: Lowerings = {name: getattr(torch, name) for name in _SAME_NAME} | {
     "take": _take,
     "take_along": lambda x, index, *, dim: x.gather(dim, index),
     "scatter_add": lambda x, index, updates, *, dim: x.scatter_add(dim, index, updates),
-    "put": lambda x, index, rows, *, dim: x.index_copy(dim, index, rows),
+    "put": _put,
     "sum": lambda x, *, dims: x.sum(dims),
     "prod": _prod,
     "max": lambda x, *, dims: x.amax(dims),

@@ -19,7 +19,10 @@ def _expect_choice(logits: Value) -> None:
     T.check(T.is_finite(logits.max(-1)), "logits hold NaN or +inf, or a row is all -inf")
 
 
-def _draw(logits: Value, temperature: float, k: int | None, p: float = 1.0) -> Value:
+def draw(
+    logits: Value, temperature: float, k: int | None, p: float = 1.0, point: Value | None = None
+) -> Value:
+    """`point` [..., 1], from 0 to 1, takes the place of a random number."""
     if not temperature:
         return greedy(logits)
     logits = T.to_float(logits)
@@ -32,7 +35,8 @@ def _draw(logits: Value, temperature: float, k: int | None, p: float = 1.0) -> V
     if p < 1:
         mass = T.where(T.cumsum(mass) - mass < max(p - _MASS_TOLERANCE, 1e-30), mass, 0)
     reached = T.cumsum(mass)
-    point = T.uniform((*logits.shape[:-1], 1), mass.dtype) * reached[..., -1:]
+    point = T.uniform((*logits.shape[:-1], 1), mass.dtype) if point is None else point
+    point = point * reached[..., -1:]
     last = T.maximum((mass > 0).sum(-1, keepdim=True) - 1, 0)
     return T.take_along(ranking, T.minimum((reached <= point).sum(-1, keepdim=True), last))[..., 0]
 
@@ -54,7 +58,7 @@ def greedy(logits: Value) -> Value:
 )
 def top_k(logits: Value, *, k: PositiveInt = 50, temperature: NonNegativeFloat = 1.0) -> Value:
     """Draws one of the k most likely tokens. Temperature 0 is greedy."""
-    return _draw(logits, temperature, k)
+    return draw(logits, temperature, k)
 
 
 @op(
@@ -73,7 +77,7 @@ def top_p(
     k: PositiveInt | None = None,
 ) -> Value:
     """Nucleus sampling, after the temperature and then `k`. Temperature 0 is greedy."""
-    return _draw(logits, temperature, k, p)
+    return draw(logits, temperature, k, p)
 
 
 def _shape(like: Value | None, axes: int | None, shape: Shape) -> Shape:

@@ -59,7 +59,7 @@ def _along(x: TensorType, index: TensorType, *updates: TensorType, dim: int) -> 
     return x if updates else TensorType(x.dtype, index.shape)
 
 
-def _put(x: TensorType, index: TensorType, rows: TensorType, *, dim: int) -> TensorType:
+def _put(x: TensorType, index: TensorType, rows: TensorType, *, dim: int, **_: bool) -> TensorType:
     if len(index.shape) != 1 or rows != _resized(x, dim, *index.shape):
         raise InputError(f"cannot put {rows} at {show(index.shape)} indices of {x}")
     return x
@@ -231,6 +231,10 @@ def scatter_add(x: Value, index: Value, updates: Value, dim: int = -1) -> Value:
     return SCATTER_ADD(totals, index, updates.to(totals.dtype), dim=axis(dim, x.ndim)).to(x.dtype)
 
 
-def put(x: Value, index: Value, rows: Value, dim: int = 0) -> Value:
-    """As torch.index_copy: `x` with `rows` at the distinct positions `index` along `dim`."""
-    return PUT(x, _index(index), rows.to(x.dtype), dim=axis(dim, x.ndim))
+def put(x: Value, index: Value, rows: Value, dim: int = 0, *, donate: bool = False) -> Value:
+    """As torch.index_copy: `x` with `rows` at the distinct positions `index` along `dim`.
+
+    With `donate`, nothing reads `x` again, inside the graph or out, so a backend may overwrite it.
+    """
+    donation = {"donate": True} if donate else {}
+    return PUT(x, _index(index), rows.to(x.dtype), dim=axis(dim, x.ndim), **donation)

@@ -20,7 +20,12 @@ from plait.ops.tracing import Proceed
 from plait.pipelines.data import hub
 from plait.pipelines.data.task import find_task
 from plait.pipelines.files import write_tensors
-from plait.pipelines.huggingface.configs import CONFIG_FILE, config_of, model_from_config
+from plait.pipelines.huggingface.configs import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    config_of,
+    model_from_config,
+)
 from plait.pipelines.huggingface.families import FAMILIES
 from plait.pipelines.huggingface.families.family import Family
 from plait.pipelines.huggingface.image_processor import PROCESSOR_FILE, processor_of, with_processor
@@ -202,6 +207,9 @@ def _write_model(folder: Path, twin: Model, arrays: Weights, codec: Codec | None
     tokens = {f"{role}_token_id": codec and codec.special(role) for role in ("bos", "pad")}
     eos = stops if len(stops) > 1 else next(iter(stops), None)
     _write_json(folder / CONFIG_FILE, config_of(twin, family) | tokens | {"eos_token_id": eos})
+    if twin.lineage and twin.lineage.generation and not twin.labels:
+        settings = twin.lineage.generation | tokens | {"eos_token_id": eos}
+        _write_json(folder / GENERATION_FILE, settings)
     if codec:
         codec.save(folder)
     return codec

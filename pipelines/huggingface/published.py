@@ -11,6 +11,7 @@ from plait.ops.lazy import Weights
 from plait.pipelines.data import hub
 from plait.pipelines.huggingface.configs import GENERATION_FILE, read_model, stop_ids
 from plait.pipelines.huggingface.families import FAMILIES
+from plait.pipelines.huggingface.generation_config import own_settings
 from plait.pipelines.huggingface.image_processor import PROCESSOR_FILE
 from plait.pipelines.huggingface.weights import from_checkpoint
 from plait.pipelines.models.heads import head_nodes
@@ -32,9 +33,11 @@ class Published:
         repository = self.repository
         model = read_model(repository, new_head=new_head)
         assert model.lineage
+        generation = repository.read_json(GENERATION_FILE)
         lineage = Lineage(
             family=model.lineage.family,
-            stops=stop_ids(repository.read_json(GENERATION_FILE)) or model.lineage.stops,
+            stops=stop_ids(generation) or model.lineage.stops,
+            generation=own_settings(generation),
             labels=model.labels,
             source=repository.name if repository.commit else str(Path(repository.name).resolve()),
             commit=repository.commit,

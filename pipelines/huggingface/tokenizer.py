@@ -54,7 +54,8 @@ def _template(model: Model, codec: Codec) -> Any:
     template = framing.chat_template or codec.config.get("chat_template")
     if not (template and framing.add_bos):
         return template
-    if Chat(codec, framing).prompt("")[:1] == [codec.special("bos")]:
+    chat = Chat(codec, framing)
+    if chat.encode([chat.asking("")])[0][:1] == [codec.special("bos")]:
         return template
     start = "{{ bos_token }}{##}\n"  # The comment eats the newline: the template starts a line.
     if isinstance(template, str):

@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from plait.backends.interface import Backend, derive_seed
+from plait.backends.interface import Backend
 from plait.errors import InputError
 from plait.ops.graph import Arrays
 from plait.ops.passes import select
 from plait.ops.schema import Config, validate
 from plait.pipelines.data.framing import Framing
 from plait.pipelines.data.task import Cells, find_task
-from plait.pipelines.inference.generation import Sampling, Writer
+from plait.pipelines.inference.generation import Writer
+from plait.pipelines.inference.sampling import Sampling
 from plait.pipelines.models.folder import open_model, weights_of
 from plait.pipelines.models.media import check_samples
 from plait.pipelines.tokenization.codec import Codec
@@ -72,7 +73,7 @@ class Predictor:
             if settings.get(name) == unset:
                 del settings[name]
         writer = self._writer(validate(Sampling, settings, "params"))
-        return ["".join(writer.stream(p, derive_seed(seed, i))) for i, p in enumerate(prompts)]
+        return writer.write(prompts, seed)
 
     def _new_writer(self, settings: Sampling) -> Writer:
         assert self._codec

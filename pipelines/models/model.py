@@ -41,6 +41,8 @@ class Lineage(Config):
     family: str
     stops: tuple[int, ...] = ()
     """The ids that end a generated text, besides the tokenizer's end token."""
+    generation: dict[str, Any] = Field(default_factory=dict)
+    """What its generation_config.json sets, besides ids."""
     labels: tuple[str, ...] | None = None
     """The classes that its config.json numbers, in that order."""
     source: str | None = None

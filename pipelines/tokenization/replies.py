@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -50,11 +51,15 @@ class Chat:
         self._eos = codec.config.get("eos_token") or ""
         self.literal = Literal(codec)
 
-    def prompt(self, message: str) -> list[int]:
-        """The ids of a user's message, up to where the reply starts."""
-        turn = {"role": "user", "content": self.literal.marked(message)}
-        text = render(self._config, Conversation([turn], {}), prompt=True)
-        return (self.literal if MARK in text else self._codec).encode([text])[0]
+    def asking(self, prompt: str | Conversation) -> str:
+        """A user's message or a conversation, up to where the reply starts."""
+        if isinstance(prompt, str):
+            prompt = Conversation([{"role": "user", "content": prompt}], {})
+        return render(self._config, Conversation(*map(self.literal.marked, prompt)), prompt=True)
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Of texts that the template wrote, in which typed special tokens are marked."""
+        return (self.literal if any(MARK in text for text in texts) else self._codec).encode(texts)
 
     def segments(self, conversation: Conversation) -> list[Segment]:
         """The conversation up to its last scored reply, cut so that just the replies are scored.

@@ -12,8 +12,9 @@ from plait.backends.selection import open_backend, require
 from plait.cli.model_arguments import add_model, open_source
 from plait.errors import InputError
 from plait.ops.schema import validate
-from plait.pipelines.inference.generation import Sampling, Writer
+from plait.pipelines.inference.generation import Writer
 from plait.pipelines.inference.kv_cache import decoding
+from plait.pipelines.inference.sampling import Sampling
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -21,12 +22,20 @@ def main(arguments: Sequence[str]) -> int:
     add_model(parser)
     parser.add_argument("--prompt", default="")
     parser.add_argument("--chat", action="store_true", help="use the model's chat template")
-    parser.add_argument("--max-tokens", "--max-new-tokens", type=int, default=100)
+    parser.add_argument("--max-tokens", "--max-new-tokens", type=int, help="default: 100")
     parser.add_argument(
         "--temperature", type=float, help="default: greedy, or 1 with --top-k or -p"
     )
     parser.add_argument("--top-k", type=int)
     parser.add_argument("--top-p", type=float)
+    parser.add_argument("--repetition-penalty", type=float)
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="end before it; repeatable")
+    parser.add_argument(
+        "--no-own-settings",
+        dest="own_settings",
+        action="store_false",
+        help="do not take defaults from the model's generation_config.json",
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backend", choices=get_args(BackendName), default="cpu")
     parser.add_argument("--device", choices=("cpu", "gpu", "tpu"), help="for xla and metal")
@@ -39,6 +48,7 @@ def main(arguments: Sequence[str]) -> int:
     source = open_source(args)
     model = source.model()
     decoding(model)  # To refuse a model that cannot write before its weights are fetched.
+    settings.completed(model)
     if source.codec is None:
         raise InputError(f"{args.model} has no tokenizer")
     writer = Writer(

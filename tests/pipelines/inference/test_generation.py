@@ -5,17 +5,21 @@ import json
 import numpy as np
 import pytest
 import torch
+import transformers
 from numpy.testing import assert_allclose
 
 from plait.cli import main
 from plait.errors import InputError
 from plait.ops import Value, op
 from plait.ops import tensor as T
-from plait.ops.graph import calls
 from plait.pipelines.inference import decoder
-from plait.pipelines.inference.decoder import Decoder
-from plait.pipelines.inference.generation import Sampling, Writer, pieces
+from plait.pipelines.inference.decoder import open_decoder
+from plait.pipelines.inference.generation import Writer
 from plait.pipelines.inference.kv_cache import decoding
+from plait.pipelines.inference.likelihood import Likelihood
+from plait.pipelines.inference.prompts import Pair
+from plait.pipelines.inference.sampling import Sampling
+from plait.pipelines.inference.streaming import TextStream
 from plait.pipelines.models.templates import template
 from plait.pipelines.tokenization.codec import Codec
 from tests.pipelines.models.twins import (
@@ -31,6 +35,7 @@ from tests.pipelines.models.twins import (
     stirred,
     their_logits,
 )
+from tests.pipelines.steps import jsonl
 from tests.weights import read_weights
 
 TEXT = np.random.default_rng(1).integers(END, size=CONTEXT + 3).tolist()
@@ -38,8 +43,8 @@ CODEC = Codec(byte_tokenizer(), {"eos_token": "<|endoftext|>"})
 
 
 def decoded(model, lengths, backend="cpu"):
-    running = Decoder(model.type, read_weights(model), backend_named(backend))
-    return [running.backend.fetch(running.logits(TEXT[:n]))[0, 0] for n in lengths]
+    running = open_decoder(model.type, read_weights(model), backend := backend_named(backend))
+    return [backend.fetch(running.logits({0: w[0].tolist()}))[0, 0] for w in windows(lengths)]
 
 
 def windows(lengths):
@@ -49,6 +54,10 @@ def windows(lengths):
 def assert_equals_full_passes(model, lengths=(3, 4, 5, 9)):
     expected = [output(model, tokens=window)[0, -1] for window in windows(lengths)]
     assert_allclose(decoded(model, lengths), expected, **PROBE)
+    pairs = [Pair(TEXT[:n], [token]) for n in lengths for token in (5, 6)]
+    scores = Likelihood(model.type, read_weights(model), backend_named("cpu"))(pairs)
+    log_p = torch.tensor(np.array(expected)).log_softmax(-1)[:, 5:7].flatten()
+    assert_allclose([score.log_likelihood for score in scores], log_p, **PROBE)
 
 
 @pytest.mark.parametrize(
@@ -75,10 +84,30 @@ def test_the_cache_grows_and_long_prompts_come_in_chunks(steps, monkeypatch):
     assert_equals_full_passes(built(steps, "llama"), (3, 4, 5, 15, 17))
 
 
-def test_one_position_goes_through_the_head(steps):
-    model = steps.run("model.lora", {"targets": "head"}, model=built(steps))
-    heads = [c for c in calls(decoding(model.type).graph.body) if c.origin.path.startswith("head")]
-    assert {call.outputs[0].shape[:2] for call in heads} == {(1, 1)}
+@pytest.mark.parametrize(
+    ("name", "backend"), [("gpt2", "cpu"), ("mistral", "cpu"), ("mixtral", "cpu"), ("gpt2", "xla")]
+)
+def test_a_row_has_its_own_logits_whatever_its_neighbours(
+    name, backend, steps, tmp_path, monkeypatch
+):
+    """Rows of any lengths, which share a start, outgrow the cache, and end at different times."""
+    monkeypatch.setattr(decoder, "_LEAST_CAPACITY", 4)
+    monkeypatch.setattr(decoder, "_CHUNK_OF_ALL_ROWS", 20)
+    twin = save_twin(tmp_path / "twin", name)
+    model, backend = (
+        steps.run("model.build", {"source": str(tmp_path / "twin")}),
+        backend_named(backend),
+    )
+    running, draw = open_decoder(model.type, read_weights(model), backend), np.random.default_rng(0)
+    for first in (0, 5):
+        texts = {first + n: TEXT[:3] + draw.integers(END, size=3 * n).tolist() for n in range(5)}
+        while texts:
+            logits = backend.fetch(running.logits(texts))
+            found = dict(zip(running.rows, logits, strict=True))
+            for number, text in texts.items():
+                assert_allclose(found[number][0], their_logits(twin, [text])[0, -1], **PROBE)
+                text.append(int(draw.integers(END)))
+            del texts[sorted(texts)[(len(texts) - 1) // 2]]
 
 
 def test_edited_models_keep_their_cache(steps):
@@ -151,6 +180,10 @@ def writer(model, **settings):
     return Writer(model.type, read_weights(model), CODEC, backend, Sampling(**settings))
 
 
+def tokens(writer, prompts, seed=0):
+    return [reply.tokens for reply in writer.replies(prompts, seed)]
+
+
 def test_sampling_keeps_to_the_likely_tokens_and_repeats_with_its_seed(steps):
     model = built(steps, vocab=300)
     logits = output(model, tokens=np.array([TEXT[:3]]))[0, -1, : CODEC.vocab]
@@ -158,25 +191,77 @@ def test_sampling_keeps_to_the_likely_tokens_and_repeats_with_its_seed(steps):
     mass = np.cumsum(np.exp(logits[ranked]) / np.exp(logits).sum())
     for settings in ({"top_k": 3}, {"top_p": float(mass[1] + mass[2]) / 2}):
         sampler = writer(model, max_tokens=1, **settings)
-        assert {next(sampler.tokens(TEXT[:3], seed)) for seed in range(60)} == set(ranked[:3])
+        assert {token for [token] in tokens(sampler, [TEXT[:3]] * 60)} == set(ranked[:3])
     hot = writer(model, max_tokens=40, temperature=5)
-    first, again, other = (list(hot.tokens(TEXT[:3], seed)) for seed in (1, 1, 2))
+    first, again, other = (tokens(hot, [TEXT[:3]], seed)[0] for seed in (1, 1, 2))
     assert first == again != other
     assert max(first + other) < CODEC.vocab
+    assert tokens(hot, [TEXT[:3], TEXT[:9], TEXT[3:6]], 1)[0] == first
 
 
 def test_an_end_token_stops_the_text(steps, tmp_path):
     save_twin(folder := tmp_path / "twin", "qwen2")
-    free = list(writer(steps.run("model.build", {"source": str(folder)}), max_tokens=6).tokens([1]))
+    [free] = tokens(writer(steps.run("model.build", {"source": str(folder)}), max_tokens=6), [[1]])
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [END, free[3]]}))
-    stopped = writer(steps.run("model.build", {"source": str(folder)}), max_tokens=6).tokens([1])
-    assert list(stopped) == free[: free.index(free[3])]
+    stopped = writer(steps.run("model.build", {"source": str(folder)}), max_tokens=6)
+    assert tokens(stopped, [[1]]) == [free[: free.index(free[3])]]
+
+
+def with_own_settings(steps, **settings):
+    save_twin(folder := steps.folder / "twin", "qwen2")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": END, **settings}))
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    return steps.run("model.build", {"source": str(folder)}), theirs
+
+
+def test_a_batch_is_what_transformers_writes_with_the_models_own_settings(steps, tmp_path):
+    model, theirs = with_own_settings(steps, repetition_penalty=3.0, max_new_tokens=12)
+    prompts = [TEXT[:2], TEXT[5:16], TEXT[2:9]]
+    expected = [theirs.generate(torch.tensor([p]))[0, len(p) :].tolist() for p in prompts]
+    expected = [[token for token in text if token != END] for text in expected]
+    assert tokens(writer(model), prompts) == expected
+    assert tokens(writer(model, own_settings=False, max_tokens=12), prompts) != expected
+    assert main(["export", str(model.path), "--out", str(tmp_path / "out")]) == 0
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").repetition_penalty == 3
+
+
+def test_a_model_that_samples_draws_from_the_tokens_that_transformers_does(steps):
+    model, theirs = with_own_settings(steps, do_sample=True, temperature=0.3, top_p=0.3)
+    told = {"max_new_tokens": 1, "output_scores": True, "return_dict_in_generate": True}
+    odds = theirs.generate(torch.tensor([TEXT[:3]]), **told).scores[0][0].softmax(-1).numpy()
+    drawn = np.ravel(tokens(writer(model, max_tokens=1), [TEXT[:3]] * 2000))
+    assert set(drawn) == set(np.flatnonzero(odds)) and len(set(drawn)) > 1
+    assert_allclose(np.bincount(drawn, minlength=len(odds)) / len(drawn), odds, atol=0.04)
+    greedy = writer(model, max_tokens=1, temperature=0)
+    assert tokens(greedy, [TEXT[:3]] * 9) == [[odds.argmax()]] * 9
+
+
+def test_a_setting_that_is_not_applied_is_refused(steps):
+    model, _ = with_own_settings(steps, num_beams=4)
+    with pytest.raises(InputError, match="sets num_beams, which Plait does not apply"):
+        steps.run("model.generate", {}, model=model)
+    steps.run("model.generate", {"own_settings": False, "max_tokens": 1}, model=model)
+
+
+def pieces(ids, stops=()):
+    stream, found = TextStream(CODEC, CODEC.encode(["é"])[0], stops), []
+    for token in ids:
+        found += [] if stream.stopped else [stream.add(token)]
+    return list(filter(None, [*found, stream.rest()]))
 
 
 def test_text_streams_in_whole_characters():
-    prompt, ids = CODEC.encode(["é", "a😀 日本"])
-    assert list(pieces(CODEC, prompt, ids)) == ["a", "😀", " ", "日", "本"]
-    assert list(pieces(CODEC, prompt, ids[:3])) == ["a", "\N{REPLACEMENT CHARACTER}"]
+    [ids] = CODEC.encode(["a😀 日本"])
+    assert pieces(ids) == ["a", "😀", " ", "日", "本"]
+    assert pieces(ids[:3]) == ["a", "\N{REPLACEMENT CHARACTER}"]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("aENDb", "a"), ("aENbEEND", "aENbE"), ("aEN", "aEN"), ("aEN日END", "aE")],
+)
+def test_a_text_ends_before_the_first_stop_string(text, expected):
+    assert "".join(pieces(CODEC.encode([text])[0], ["END", "N日"])) == expected
 
 
 def test_the_command_writes_what_transformers_writes(tmp_path, capsys):
@@ -199,6 +284,24 @@ def test_the_step_logs_samples(steps):
     assert [(s["prompt"], len(s["text"])) for s in samples] == [("ab", 20)] * 2 + [("", 20)] * 2
     assert len({sample["text"] for sample in samples}) == 4
     assert "ab" + samples[0]["text"] in (made.path / "attachments" / "samples.txt").read_text()
+
+
+def test_the_step_continues_the_rows_of_a_data_set_to_a_stop_string(steps):
+    prompts = ["a", "abcab", "cc", "b" * 20]
+    data = steps.read("a.jsonl", jsonl(*({"q": q} for q in prompts)), text="q")
+    settings = {**template("gpt"), "layers": 1, "width": 16, "context": CONTEXT}
+    model = stirred(steps.run("model.build", settings, tokenizer=steps.train(data, "char")))
+
+    def texts(inputs=None, **config):
+        config |= {"max_tokens": 12, "temperature": 9}
+        made = steps.run("model.generate", config, model=model, **(inputs or {}))
+        return [sample["text"] for sample in json.loads((made.path / "samples.json").read_text())]
+
+    whole = texts(prompts=prompts, batch_size=1)
+    cut = [text.partition("ab")[0] for text in whole]
+    assert texts({"data": data}, split="train", stop="ab") == cut != whole
+    with pytest.raises(InputError, match="has both `prompts` and the input `data`"):
+        texts({"data": data}, prompts=prompts)
 
 
 def test_a_classifier_cannot_generate(steps):
