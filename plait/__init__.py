@@ -12,6 +12,7 @@ from plait.errors import InputError, PlaitError, StepError
 
 if TYPE_CHECKING:
     from plait.api import plan, run
+    from plait.api.loading import load
     from plait.backends.call import call
     from plait.ops import Value, op
     from plait.pipelines.artifacts import Artifact
@@ -34,6 +35,7 @@ __all__ = [
     "Task",
     "Value",
     "call",
+    "load",
     "metric",
     "op",
     "plan",
@@ -45,6 +47,7 @@ __all__ = [
 
 _HOMES = {
     "plait.api": ("plan", "run"),
+    "plait.api.loading": ("load",),
     "plait.backends.call": ("call",),
     "plait.ops": ("Value", "op"),
     "plait.pipelines.artifacts": ("Artifact",),

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 from plait.backends.selection import require
 from plait.credentials import redact
@@ -34,6 +34,23 @@ from plait.services.tracking.writer import Writer
 
 def open_store(plan: Plan) -> Store:
     return store_at(plan.manifest.store)
+
+
+@contextmanager
+def run_untracked(trial: Trial) -> Iterator[Store]:
+    """Run its steps here, with no run in MLflow. Nothing prunes their results during the block."""
+    plan, store = trial.plan, open_store(trial.plan)
+    if not store.root.is_relative_to(writable_home()):
+        private_folder(store.root, "store")
+    tracking = plan.manifest.tracking
+    manifests, tracked_in = [plan.source.values], tracking_id(tracking_uri(tracking))
+    with attending(store, manifests, tracked_in, tracking.experiment) as store:
+        scheduler = Scheduler(store, InProcessExecutor([plan]))
+        scheduler.add(trial)
+        scheduler.run()
+        if trial.errors:
+            raise trial.errors[0]
+        yield store
 
 
 class _RunIndex(Observer):

@@ -70,17 +70,38 @@ def gathered(row: Row) -> Row:
     if not any(name.startswith(BESIDE) for name in row.cells):
         return row
     cells = {name: cell for name, cell in row.cells.items() if not name.startswith(BESIDE)}
-    beside = {
-        name.removeprefix(BESIDE): cell
-        for name, cell in row.cells.items()
-        if name not in cells and not _is_blank(cell)
-    }
+    beside = _cells_beside(row)
     with located(row.place):
         if "messages" in cells:
             cells["messages"] = _conversation(_turns(cells["messages"], "messages"), beside)
         else:
             cells |= _alpaca(cells["prompt"], cells["response"], beside)
     return row._replace(cells=cells)
+
+
+def question(row: Row) -> str | Conversation:
+    """What a row asks, to be answered anew. A last turn that is the assistant's is left out."""
+    beside = _cells_beside(row)
+    with located(row.place):
+        if "messages" in row.cells:
+            turns = _turns(row.cells["messages"], "messages")
+            asked = turns[:-1] if turns[-1]["role"] == "assistant" else turns
+            if not asked:
+                raise InputError("the conversation has only a reply, and nothing to answer")
+            whole = _conversation([*asked, {"role": "assistant", "content": ""}], beside)
+        elif (cells := _alpaca(row.cells["prompt"], "", beside))[CONVERSATION]:
+            whole = Conversation.loads(cells[CONVERSATION])
+        else:
+            return cells["prompt"]
+    return Conversation(whole.turns[:-1], whole.variables)
+
+
+def _cells_beside(row: Row) -> dict[str, Any]:
+    return {
+        name.removeprefix(BESIDE): cell
+        for name, cell in row.cells.items()
+        if name.startswith(BESIDE) and not _is_blank(cell)
+    }
 
 
 def stored_conversation(row: Row, name: str) -> str:

@@ -103,7 +103,7 @@ class Task:
     chat: ClassVar[bool | None] = False
     """Whether rows go through the chat template. None is if asked, or as the model was trained."""
     takes_files: ClassVar[bool] = False
-    """Whether its MLflow model is sent image or sound files, and not the arrays made of them."""
+    """Whether its MLflow model is sent image files, and not the arrays made of them."""
     columns: ClassVar[Mapping[str, PerToken]] = {TOKENS: PerToken()}
     """Those that `encode` makes. Roles that are numbers are columns as they are."""
     head: ClassVar[Head] = ""

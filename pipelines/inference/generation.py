@@ -99,21 +99,25 @@ class Writer:
         prompts: Sequence[str | Conversation],
         seed: int = 0,
         progress: Progress = lambda done, total: None,
+        *,
+        first: int = 0,
     ) -> list[str]:
-        """The text that follows each prompt."""
+        """The text that follows each prompt. They draw as if `first` others had come before."""
         encoded = [self.encode(prompt) for prompt in prompts]
-        return [reply.text for reply in self.replies(encoded, seed, progress)]
+        return [reply.text for reply in self.replies(encoded, seed, progress, first=first)]
 
     def replies(
         self,
         prompts: Sequence[list[int]],
         seed: int = 0,
         progress: Progress = lambda done, total: None,
+        *,
+        first: int = 0,
     ) -> list[Reply]:
         """To prompts that fit the model's context."""
         replies: dict[int, Reply] = {}
         for numbers in self._batches(prompts):
-            batch = {number: self._reply(prompts[number], seed, number) for number in numbers}
+            batch = {n: self._reply(prompts[n], seed, first + n) for n in numbers}
             for _ in self._run(batch):
                 pass
             replies |= batch

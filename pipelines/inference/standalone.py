@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 from plait.backends.torch.export.source import Export, export_source
 from plait.ops.lazy import Weights, widened
@@ -26,6 +29,16 @@ def export_standalone(source: Source, folder: Path) -> None:
         exported_codec(model, source.codec).save(folder)
     if model.labels:
         (folder / LABELS_FILE).write_text(json.dumps(model.labels, indent=2) + "\n", "utf-8")
+
+
+def torch_module(source: Source) -> Any:
+    """What the exported `load()` gives. Its source is Plait's own writing, and not the model's."""
+    with TemporaryDirectory(prefix="plait-") as folder:
+        export_standalone(source, Path(folder))
+        spec = importlib.util.spec_from_file_location("plait_export", Path(folder, SOURCE_FILE))
+        assert spec and spec.loader
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return module.load()
 
 
 def standalone(model: Model, weights: Weights) -> Export:

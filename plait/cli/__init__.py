@@ -17,6 +17,8 @@ COMMANDS = {
     "plan": "check and cost a manifest without running it",
     "submit": "run a manifest as a job on a Ray cluster",
     "jobs": "list, follow and stop jobs",
+    "peek": "show a training batch as the model sees it",
+    "predict": "add a model's prediction to each row of a file",
     "generate": "continue a prompt with a model",
     "export": "write a model for use without Plait",
     "doctor": "say which backends work here, and check them",

@@ -13,15 +13,13 @@ from mlflow.artifacts import download_artifacts
 
 from plait.backends.choice import BackendChoice
 from plait.backends.selection import open_backend
-from plait.errors import InputError
+from plait.errors import InputError, located
 from plait.ops.schema import validate
+from plait.pipelines.data.media.decoding import decoded
 from plait.pipelines.data.task import Task
-from plait.pipelines.data.types import TOKENIZER_FILES
+from plait.pipelines.data.types import Media
 from plait.pipelines.inference.prediction import Predictor, Usage
-from plait.pipelines.models.folder import MODEL_FILE
 from plait.pipelines.models.media import check_rate
-from plait.pipelines.models.saved import verify
-from plait.pipelines.models.weights import weight_files
 from plait.pipelines.planning.code.bundled import BundledCode
 from plait.pipelines.store.formats import read_json
 from plait.services.tracking.models import CODE, USAGE_FILE
@@ -38,7 +36,10 @@ class LoggedModel:
         task, options = self._predictor.task, dict(params or {})
         if media := self._predictor.model.media:
             check_rate(media, options.pop("sample_rate", None), "params.sample_rate")
-        inputs = _columns(data, task) if task.reads_text else data
+        if media and task.takes_files:
+            inputs = {media.column: _decoded_files(data, media)}
+        else:
+            inputs = _columns(data, task) if task.reads_text else data
         with self._code.active():
             found = self._predictor(inputs, options)
         if list(task.predicts.values()) == [str]:
@@ -60,6 +61,15 @@ def _columns(frame: pandas.DataFrame, task: Task) -> dict[str, list[Any]]:
     return columns
 
 
+def _decoded_files(frame: pandas.DataFrame, media: Media) -> list[Any]:
+    """A server is sent the files' contents. It never follows a name to its own disk."""
+    arrays = []
+    for row, content in enumerate(frame.iloc[:, 0]):
+        with located(f"row {row}"):
+            arrays.append(decoded(bytes(content), media))
+    return arrays
+
+
 def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> LoggedModel:
     folder = Path(path)
     fields = read_json(folder / USAGE_FILE)
@@ -68,8 +78,6 @@ def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> Logge
     if fields["weights"]:  # The first release logged a cached run's model without them.
         folder = Path(download_artifacts(fields["weights"]))
     choice = {"name": (model_config or {}).get("backend", "cpu")}
-    weights = weight_files(file.name for file in folder.iterdir())
-    verify(folder, [MODEL_FILE, *weights, *TOKENIZER_FILES])
     backend = open_backend(validate(BackendChoice, choice, "model_config"))
     with code.active():
         return LoggedModel(Predictor(folder, backend, usage), code)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import io
 from typing import Any, get_args, get_origin
 
 import numpy as np
+import pandas
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 from mlflow.types.schema import Array, DataType, Map
 
 from plait.errors import InputError
 from plait.pipelines.data.task import Task, find_task
-from plait.pipelines.data.types import TOKENIZER_FILES
+from plait.pipelines.data.types import TOKENIZER_FILES, Media
 from plait.pipelines.inference.prediction import Usage
 from plait.pipelines.reports.product import Product
 from plait.pipelines.tokenization.codec import Codec
@@ -28,7 +30,10 @@ _SCALARS = {
 
 def interface(product: Product, usage: Usage) -> tuple[ModelSignature, Any]:
     task = find_task(product.model.task)
-    inputs, example = _rows(product, task) if task.reads_text else _tensors(product, task)
+    if task.takes_files and (media := product.model.media):
+        inputs, example = [ColSpec("binary", media.column)], _example_file(media)
+    else:
+        inputs, example = _rows(product, task) if task.reads_text else _tensors(product, task)
     # A column with no name is a list of strings, or any one column of a data frame.
     if list(task.predicts.values()) == [str]:
         outputs = [ColSpec("string")]
@@ -39,7 +44,7 @@ def interface(product: Product, usage: Usage) -> tuple[ModelSignature, Any]:
         options["sample_rate"] = product.model.media.sample_rate
     params = [ParamSpec(name, _SCALARS[type(usual)], usual) for name, usual in options.items()]
     signature = ModelSignature(
-        Schema(inputs),
+        Schema(list(inputs)),
         Schema(list(outputs)) if outputs else None,
         ParamSchema(params) if params else None,  # type: ignore[arg-type]
     )
@@ -71,6 +76,13 @@ def _tensors(product: Product, task: Task) -> tuple[list[Any], Any]:
             blank = (1, *(size or _RAGGED_EXAMPLE for size in column.shape))
             example[name] = np.full(blank, name in product.data.masks, column.dtype)
     return inputs, example
+
+
+def _example_file(media: Media) -> pandas.DataFrame:
+    from PIL import Image
+
+    Image.new("RGB", (8, 8), "grey").save(file := io.BytesIO(), "PNG")
+    return pandas.DataFrame({media.column: [file.getvalue()]})
 
 
 def _example_text(product: Product) -> str:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from plait.errors import InputError
 from plait.pipelines.data.readers.batch import Batch
 from plait.pipelines.data.readers.remote import DataFile
-from plait.pipelines.data.readers.rows import Reading, Span, pick
+from plait.pipelines.data.readers.rows import Reading, Span, every_column, pick
 
 ROWS_AT_A_TIME = 256
 
@@ -57,7 +57,8 @@ def read_arrow(file: DataFile, reading: Reading) -> Iterator[Batch]:
 
 
 def names_chosen(reading: Reading, names: list[str], place: str) -> dict[str, str]:
-    return {name: names[index] for name, index in pick(reading.wanted, names, place).items()}
+    chosen = every_column(names, place) if reading.verbatim else pick(reading.wanted, names, place)
+    return {name: names[index] for name, index in chosen.items()}
 
 
 def numbered(chunks: Iterable[pa.RecordBatch], reading: Reading, place: str) -> Iterator[Batch]:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from plait.errors import InputError
 from plait.pipelines.data.readers.batch import Batch, batched
 from plait.pipelines.data.readers.remote import DataFile
-from plait.pipelines.data.readers.rows import ROLES, Reading, fold, pick
+from plait.pipelines.data.readers.rows import ROLES, Reading, every_column, fold, pick
 from plait.pipelines.data.readers.text import ROW_LIMIT, read_lines
 
 _SAMPLE_LINES = 300
@@ -162,6 +162,8 @@ def _rows(file: DataFile, reading: Reading, usual: str) -> Iterator[tuple[int, d
     spilled = sum(any(map(str.strip, record.cells[width:])) for record in opening)
     may_spill = width - 1 in map(chosen.get, _PROSE) and spilled < len(opening) / 2
     may_end_empty = width > 2 or any(not record.cells[-1] for record in opening)
+    if reading.verbatim:
+        chosen = every_column(names, f"{file}:{first.line}")
 
     for record in chain(opening, filled()):
         cells = record.cells

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import cast
 
 from plait.errors import InputError
@@ -37,6 +38,8 @@ _NOT_READ = {
 
 def read_batches(file: DataFile, format: Format, reading: Reading) -> Iterator[Batch]:
     """One file's rows, in the columns that `reading` wants. It holds a few batches at most."""
+    if reading.verbatim and format in ("lines", "conll"):  # They have no header to find.
+        reading = replace(reading, wanted={})
     match format:
         case "json":
             return read_json(file, reading)

@@ -29,7 +29,7 @@ _WRAPPER_LIMIT = 250_000_000
 def read_json(file: DataFile, reading: Reading) -> Iterator[Batch]:
     blocks = read_text(file, reading.dialect.encoding, reading.span)
     line = reading.span.first if reading.span else 1
-    key = reading.wanted.get("text") if len(reading.wanted) == 1 else None
+    key = reading.wanted.get("text") if len(reading.wanted) == 1 and not reading.verbatim else None
     for block in blocks:
         if isinstance(key, str) and (texts := _texts(block, key)) is not None:
             for columns in texts.to_batches():
@@ -40,7 +40,8 @@ def read_json(file: DataFile, reading: Reading) -> Iterator[Batch]:
         rows, origin = iter(objects), f"{file}:"
         if line == 1 and (inner := objects.under_one_key(reading)) is not None:
             rows, origin = enumerate(inner, 1), f"{file}, row "
-        yield from batched(chosen_cells(rows, reading.wanted, origin), origin, typed=True)
+        kept = rows if reading.verbatim else chosen_cells(rows, reading.wanted, origin)
+        yield from batched(kept, origin, typed=True)
         line = objects.line
 
 

@@ -77,6 +77,8 @@ class Reading:
     file_break: str = ""
     """What goes between the files of a continuous text."""
     span: Span | None = None
+    verbatim: bool = False
+    """Whether rows have all columns, named as in the file. `wanted` then only finds its header."""
 
 
 class Row(NamedTuple):
@@ -110,6 +112,12 @@ def pick(wanted: Mapping[str, Selector], names: Sequence[str], place: str) -> di
         return {name: index for index, name in enumerate(kept)}
     chosen = {name: _position(name, selector, names, place) for name, selector in wanted.items()}
     return chosen | _beside(chosen, names, place)
+
+
+def every_column(names: Sequence[str], place: str) -> dict[str, int]:
+    for name in (name for name in names if names.count(name) > 1):
+        raise InputError(f"two columns are named {name!r}", place=place, hint="rename one")
+    return {name: index for index, name in enumerate(names)}
 
 
 def _beside(chosen: Mapping[str, int], names: Sequence[str], place: str) -> dict[str, int]:

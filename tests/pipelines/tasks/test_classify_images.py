@@ -22,7 +22,7 @@ SHORT = ["train.steps=4", "train.batch_size=4", "train.log_every=1", "optimizer.
 def test_scoring_alone_gives_the_loss_of_transformers(folder):
     twin = save_twin(folder / "twin", "bottleneck")
     files = sorted(write_classes(folder / "photos", ("a", "m"), 4).glob("*/*"))
-    trial = run_inline(*IMAGES, "pipeline=evaluate", "data.validation_fraction=1")
+    trial = run_inline(*IMAGES, "pipeline=evaluate")
     logits = torch.tensor(their_logits(twin, folder / "twin", files))
     loss = torch.nn.functional.cross_entropy(logits, torch.tensor([1] * 4 + [2] * 4)).item()
     assert "train" not in trial.records
