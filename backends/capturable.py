@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from plait.backends.traits import Traits
 from plait.errors import InputError
 from plait.ops.graph import nodes
+from plait.ops.module_call import module_in
 from plait.ops.update import Update
 
 # A product's gradient looks for zeros, and a solver may work on the host.
@@ -24,6 +25,8 @@ def _obstacles(traits: Traits, update: Update, workers: int, recompute: bool) ->
         yield "the update of several workers"
     if recompute:
         yield "activation checkpointing"
+    if module := module_in(update.measured):
+        yield f"the torch module {module.name}"
     if update.search:
         yield "a line search"
     if update.graph.random:

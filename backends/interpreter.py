@@ -103,13 +103,17 @@ def program(
 
 
 def instruction(node: Node, lowerings: Lowerings) -> Instruction:
-    """The lowering gets sizes as integers, and a loop's body as a `Routine`."""
+    """The lowering gets sizes as integers, and a loop's body as a `Routine`.
+
+    One that is `stateful` is a class, of which each node has an instance.
+    """
     lowering = lowerings[node.operation.name]
     bodies = {key: routine(block, lowerings) for key, block in node.blocks.items()}
     attributes = {**node.attributes, **bodies}
     present = attributes.pop("present", ())
     symbolic = {key: attributes.pop(key) for key in list(attributes) if _symbolic(attributes[key])}
-    fixed = partial(lowering, **attributes)
+    stateful = hasattr(lowering, "stateful")
+    fixed = lowering(**attributes) if stateful else partial(lowering, **attributes)
     wants_frame = hasattr(lowering, "framed")
 
     def function(frame: Frame, *inputs: Array) -> Any:

@@ -16,6 +16,8 @@ from plait.backends.learner import Checks, Learner, MicroBatches, Totals
 from plait.backends.process_group import ProcessGroup
 from plait.backends.traits import Traits
 from plait.errors import InputError
+from plait.ops.graph import Graph
+from plait.ops.module_call import refuse_module
 from plait.ops.update import Update, row_mixer
 
 Strategy: TypeAlias = Literal["ddp", "fsdp"]
@@ -41,6 +43,8 @@ class Layout:
         if self.workers > 1:
             refuse_several_workers(traits, "train.workers")
             _refuse_unshareable(update)
+        if self.sharded:
+            refuse_sharding_a_module(update.measured, "train.strategy")
         if self.sharded and not traits.compiler_shards:
             _refuse_unshardable(traits, update)
 
@@ -52,6 +56,10 @@ def refuse_several_workers(traits: Traits, place: str) -> None:
             place=place,
             hint=f"set {place}=1, or use cpu, cuda, or xla on a CPU or GPU",
         )
+
+
+def refuse_sharding_a_module(graph: Graph, place: str) -> None:
+    refuse_module(graph, "fsdp cannot find the layers of", place=place, hint=f"set {place}=ddp")
 
 
 class DataParallelLearner(Learner):
@@ -85,22 +93,29 @@ class DataParallelLearner(Learner):
 
     def _merge_state(self, before: Mapping[str, Array], rows: int) -> None:
         """After every update, so that a checkpoint holds every rank's state."""
-        averaged = {name for name in before if self.variables[name].merge == "mean"}
+        merges = {name: self.variables[name].merge for name in before}
         weight = self.backend.place(np.asarray(rows, np.float32))
+
+        def share(name: str) -> Array:
+            new = self.arrays[name]
+            if merges[name] != "first":
+                return new * weight if merges[name] == "mean" else new - before[name]
+            zeros = tuple(new.shape), 0, self.variables[name].dtype
+            return new if self.group.is_rank_zero else self.backend.full(*zeros)
+
         with self.backend.settings():
-            own = {
-                name: self.arrays[name] * weight if name in averaged else self.arrays[name] - old
-                for name, old in before.items()
-            }
-            sums = self.group.sum({**own, "": weight})
-            for name, old in before.items():
-                self.arrays[name] = sums[name] / sums[""] if name in averaged else old + sums[name]
+            sums = self.group.sum({name: share(name) for name in before} | {"": weight})
+            for name, merge in merges.items():
+                merged = sums[name] / sums[""] if merge == "mean" else sums[name]
+                self.arrays[name] = before[name] + merged if merge == "sum" else merged
 
 
 def _refuse_recomputing(traits: Traits, update: Update) -> None:
     place = "train.activation_checkpointing"
     if not traits.recomputes:
         raise InputError(f"{traits.name} does not support it", place=place, hint="set it to false")
+    hint = "set it to false, and use torch.utils.checkpoint in the module, with use_reentrant=False"
+    refuse_module(update.measured, "cannot find the layers of", place=place, hint=hint)
     if not update.measured.layers:
         raise InputError(
             "works layer by layer, and the model repeats none",

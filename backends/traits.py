@@ -12,6 +12,7 @@ from typing import TypeVar
 from plait.errors import InputError, located
 from plait.ops.fused_head import FUSED_HEAD, fuse_heads
 from plait.ops.graph import Call, Graph, Node, nodes
+from plait.ops.module_call import refuse_module
 from plait.ops.passes import lower
 from plait.ops.primitives.declaration import Costed, Retains, keeps_inputs, per_output
 from plait.ops.registry import find_op
@@ -162,6 +163,8 @@ class Traits:
     each gives its shard of the weights to the optimizer."""
     recomputes: bool = True
     """Whether it has activation checkpointing."""
+    runs_modules: bool = False
+    """Whether it can run a user's `nn.Module`."""
     always_compiled: bool = False
     compile_break_even: float | None = None
     """Compiling takes time for each node, and saves time on each element outside native kernels.
@@ -205,6 +208,9 @@ class Traits:
         return kernel.node(call) if kernel else None
 
     def refuse_unsupported(self, graph: Graph, *, compiled: bool = False) -> None:
+        if not self.runs_modules:
+            what, hint = f"the {self.name} backend cannot run", "use backend=cpu or backend=cuda"
+            refuse_module(graph, what, place="backend", hint=hint)
         for node in nodes(self.lower(graph).body, in_loops=True):
             name, backend = node.operation.name, f"the {self.name} backend"
             with located(str(node.origin)):

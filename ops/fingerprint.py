@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from plait.ops.graph import Block, Graph, Node, calls, nodes
+from plait.ops.module_call import Builder
 from plait.ops.passes import lower, lower_block
 from plait.ops.sizes import Symbolic, canonical
 from plait.ops.value import Value
@@ -82,6 +83,8 @@ def _form(value: object) -> Any:
             return {"size": canonical(value)}
         case np.ndarray():
             return {"array": [value.shape, hashlib.sha256(value.tobytes()).hexdigest()]}
+        case Builder():
+            return {"module": value.digest}
         case Block():
             return {"block": _block_form(value)}
     raise AssertionError(f"a {type(value).__name__} has no canonical form")

@@ -16,7 +16,7 @@ from plait.ops.types import DType
 from plait.ops.value import Value
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
-Merge: TypeAlias = Literal["mean", "sum"]
+Merge: TypeAlias = Literal["mean", "sum", "first"]
 OnSequences: TypeAlias = Literal["attends", "tokenwise"]
 
 
@@ -96,6 +96,7 @@ class Variable:
     constraint: Constraint | None = None
     """If set, the array holds the logarithm or the logit of what the graph uses."""
     merge: Merge | None = None
+    """`first` is for a torch module's buffers: as in PyTorch's DDP, all take those of rank 0."""
     stored: DType | None = None
     """A narrower type in which it is held on the device. Lowering puts in the casts."""
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import cast
 
 from plait.ops.graph import Call, Graph, Node, nodes
-from plait.ops.primitives.declaration import PRIMITIVES, nothing
+from plait.ops.module_call import module_in
+from plait.ops.primitives.declaration import Costed, nothing
 from plait.ops.value import Value
 
 _LOOKUPS = ("take", "take_along")
@@ -29,14 +31,15 @@ def hidden_matrices(model: Graph) -> set[str]:
             names = {name for value in node.inputs for name in weights.get(value, ())}
             weights.update(dict.fromkeys(node.outputs, names))
 
-    hidden: set[str] = set()
+    module = module_in(model)
+    hidden = set(module.interface.hidden_matrices if module else ())
     tables: set[str] = set()
     before_a_layer: set[Value] = set()
     for node in reversed(steps):
         name = node.operation.name
         factors = [weights.get(value, set()) for value in node.inputs]
         on_activations = node.outputs[0] in activations
-        multiplies = PRIMITIVES[name].matmul_flops is not nothing
+        multiplies = cast(Costed, node.operation).matmul_flops is not nothing
         is_layer = multiplies and on_activations and any(factors)
         leads_on = bool(before_a_layer.intersection(node.outputs))
         if is_layer and leads_on:

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container
+from typing import cast
 
 from plait.ops.graph import Graph, Node, Origin, nodes
 from plait.ops.passes import live_nodes
-from plait.ops.primitives.declaration import PRIMITIVES
+from plait.ops.primitives.declaration import Primitive
 from plait.ops.sizes import Size, product
 from plait.ops.value import Value
 
@@ -34,7 +35,7 @@ def _mixes(node: Node, length: Size) -> bool:
     spanning = [value for value in (*node.inputs, *node.outputs) if axes(value)]
     if not spanning:
         return any(mentions(attribute) for attribute in node.attributes.values())
-    if PRIMITIVES[node.operation.name].hides_axes or not all(map(axes, node.outputs)):
+    if cast(Primitive, node.operation).hides_axes or not all(map(axes, node.outputs)):
         return True
     if any([value.shape[axis] for axis in axes(value)] != [length] for value in spanning):
         return True

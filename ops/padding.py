@@ -9,9 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 from plait.ops.graph import Call, Graph, Node, Origin
-from plait.ops.primitives.declaration import PRIMITIVES
+from plait.ops.primitives.declaration import Primitive
 from plait.ops.sizes import Size, symbols
 from plait.ops.types import is_float
 from plait.ops.value import Value
@@ -120,7 +121,7 @@ class _Flow:
         integers = not is_float(node.outputs[0].dtype)
         keeps_values = integers or name in ("cast", "reshape", "permute", "broadcast", "slice")
         return _Facts(
-            zero=PRIMITIVES[name].keeps_zero([facts.zero for facts in given]),
+            zero=cast(Primitive, node.operation).keeps_zero([facts.zero for facts in given]),
             masked=masked,
             comparable=keeps_values and any(facts.comparable for facts in given),
             length=any(facts.length for facts in given),

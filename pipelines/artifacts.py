@@ -36,6 +36,10 @@ class ArtifactType(Config):
         """A digest of any code that gives the artifact its meaning, such as a model's graph."""
         return ""
 
+    def libraries(self) -> list[str]:
+        """The distributions that such code uses, whose versions are then in keys."""
+        return []
+
     def canonical(self) -> dict[str, Any]:
         """Without the fields that are at their defaults, so that a new field changes no key."""
         # As it reads from the store, where a default of () has become [] and so no longer is one.

@@ -96,6 +96,10 @@ class Step(Config):
         """
         return ()
 
+    def passed_on(self) -> Mapping[str, Any]:
+        """Config that it hands to the user's code. The files that this names are in its key."""
+        return {}
+
     def graphs_run(self, setting: Setting, inputs: Mapping[str, Any]) -> Sequence[Graph]:
         """Those whose fingerprints are in the key, besides its models' own in float32."""
         return ()

@@ -17,6 +17,7 @@ Run = Callable[..., tuple[Tensor, ...]]
 
 # With PyTorch's own random numbers, compiling changes only the time.
 _OPTIONS: dict[str, Any] = {"fallback_random": True}
+_MOST_SHAPES = 256
 
 
 def compiled(routine: Run) -> Run:
@@ -35,6 +36,13 @@ def compiled(routine: Run) -> Run:
         return programs[kind](*tensors)
 
     return run
+
+
+def compiled_module(module: torch.nn.Module) -> Callable[..., Any]:
+    """Every shape gets a program. With dynamic shapes, or past the limit, which code runs a batch
+    would depend on those before it, and so on where the run was resumed."""
+    limit: dict[str, Any] = {"recompile_limit": _MOST_SHAPES}
+    return torch.compile(module, dynamic=False, options=_OPTIONS, **limit)
 
 
 @contextmanager

@@ -62,3 +62,15 @@ def use_threads(count: int) -> None:
         library.omp_set_num_threads(library.MKL_Get_Max_Threads())
     except (OSError, AttributeError):  # A build without MKL, or for another system.
         torch.set_num_threads(count)
+
+
+def set_tensor(owner: torch.nn.Module, key: str, tensor: Tensor) -> None:
+    """`setattr` takes only an `nn.Parameter` for a parameter, and is many times slower."""
+    held: Any = owner._parameters if key in owner._parameters else owner._buffers
+    held[key] = tensor
+
+
+def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
+    """Whether it is in `state_dict`, whose hooks may have renamed it."""
+    path, _, key = buffer.rpartition(".")
+    return key not in module.get_submodule(path)._non_persistent_buffers_set

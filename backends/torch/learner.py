@@ -21,6 +21,7 @@ from plait.backends.torch.rules import BatchedRules, total_norm
 from plait.ops.catalogue import optimizers
 from plait.ops.graph import Arrays, Graph
 from plait.ops.lazy import Weight
+from plait.ops.module_call import module_in, with_compiled_module
 from plait.ops.update import LOSS_COUNT, LOSS_SUM, Update
 
 
@@ -52,6 +53,8 @@ class TorchLearner(Learner):
 
     def build(self, lowered: Graph) -> LayerModule:
         """One module if that will do, since each costs a call."""
+        if self.compiled and module_in(lowered):  # Only Dynamo can trace a user's Python.
+            return build_module(with_compiled_module(lowered), self.parameters)
         layers = lowered.layers if self.recompute or self.compiled else ()
         module = build_module(replace(lowered, layers=layers), self.parameters)
         module = compile_layers(module) if self.compiled else module

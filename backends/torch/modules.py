@@ -12,11 +12,13 @@ from plait.backends.interpreter import Frame, Instruction, Routine, instruction
 from plait.backends.layers import LayerSpan, hoisted_spans
 from plait.backends.torch.compiling import Run, compiled
 from plait.backends.torch.kernels import KERNELS
+from plait.backends.torch.module_call import ModuleRunner
 from plait.backends.torch.primitives import PRIMITIVES
 from plait.ops.graph import Graph, Node, nodes
+from plait.ops.module_call import MODULE
 from plait.ops.value import Value
 
-LOWERINGS = {**PRIMITIVES, **KERNELS}
+LOWERINGS = {**PRIMITIVES, **KERNELS, MODULE.name: ModuleRunner}
 
 
 class Span:

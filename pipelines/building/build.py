@@ -18,21 +18,25 @@ from plait.ops.patterns import covers
 from plait.ops.schema import validate
 from plait.ops.spec import ModelSpec, NodeSpec
 from plait.pipelines.artifacts import Artifact, digest_json
+from plait.pipelines.building.from_module import FromModule
 from plait.pipelines.building.locating import Source, locate
 from plait.pipelines.building.overrides import overridden
 from plait.pipelines.context import Context, Setting
 from plait.pipelines.data.task import find_task, has_pairs, task_of, usual_tasks
 from plait.pipelines.data.types import LABEL, TARGETS, TOKEN_TYPES, TOKENS, Dataset, Tokenizer
 from plait.pipelines.files import files_among
+from plait.pipelines.huggingface.from_pretrained import Pretrained, is_pretrained
 from plait.pipelines.models.edits.rewrites import Blend
 from plait.pipelines.models.folder import write_model
 from plait.pipelines.models.heads import head_nodes
 from plait.pipelines.models.labels import extended
 from plait.pipelines.models.model import Model
+from plait.pipelines.models.named_code import TARGET
 from plait.pipelines.models.tensors import listed
 from plait.pipelines.models.trained_on import inherit
 from plait.pipelines.models.weights import as_base
 from plait.pipelines.step import Step, step
+from plait.pipelines.tokenization.codec import Codec
 
 
 @step("model.build")
@@ -40,7 +44,8 @@ class Build(Step):
     """Build the model that the config describes, with weights drawn from the seed.
 
     A tokenizer gives the setting `vocab`, and a data set gives `classes` and its task's head. With
-    `source`, the graph, weights and tokenizer are imported from there, and all are trainable.
+    `source`, the graph, weights and tokenizer are imported from there, and all are trainable. With
+    `_target_`, it is that torch module, and the other keys are its arguments.
     """
 
     version = 2
@@ -60,13 +65,20 @@ class Build(Step):
     ) -> Model:
         if self.new_head and not (self.source and data and task_of(data).head):
             raise InputError("needs model.source and labelled data", place="model.new_head")
-        if self.as_trained and not self.source:
+        if self.source and self.passed_on():
+            hint = "leave one out: a saved model names its own class"
+            raise InputError(f"is set beside model.{TARGET}", place="model.source", hint=hint)
+        if self.as_trained and not (self.source or self.passed_on()):
             hint = "set it to a hub name, a folder or a run"
             raise InputError(
                 "is the model to score, and is not set", place="model.source", hint=hint
             )
         if self.source:
             model = self._imported(locate(self.source, self.revision), tokenizer, data)
+        elif self.passed_on():
+            model = FromModule(self.passed_on(), tokenizer, data).model(setting.seed)
+            if self.as_trained:
+                _refuse_untrained(model, self.passed_on())
         else:
             model = self._from_yaml(tokenizer, data)
         for training in (False, True):
@@ -79,6 +91,12 @@ class Build(Step):
         if self.source and (folder := Path(self.source).expanduser()).is_dir():
             return files_among(folder, locate(self.source).files())
         return []
+
+    def passed_on(self) -> dict[str, Any]:
+        """A torch module's `_target_` and arguments."""
+        section = self.model_extra or {}
+        revision = {} if self.revision == "main" else {"revision": self.revision}
+        return section | revision if TARGET in section else {}
 
     def identity(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         config = super().identity(inputs)
@@ -105,9 +123,14 @@ class Build(Step):
             inherit(context.output, source.repository)
             if source.codec and not tokenizer:
                 source.codec.save(context.output)
+        elif model.module:
+            made = FromModule(self.passed_on(), model.tokenizer, data.type if data else None)
+            known = made.weights(model, Codec.open(tokenizer.path) if tokenizer else made.codec)
+            if made.codec and not tokenizer:
+                made.codec.save(context.output)
         with TemporaryDirectory(dir=context.output) as scratch:
             # As a base, they are stored once, however many seeds and heads they are given.
-            imported = as_base(known, Path(scratch)) if known else {}
+            imported = as_base(known, Path(scratch)) if known and self.source else known
             weights = model.completed(imported, context.seed)
             write_model(context.output, model, weights, tokenizer.path if tokenizer else None)
         if self.source and (new := [name for name in weights if name not in known]):
@@ -155,6 +178,8 @@ class Build(Step):
         if data is None:
             return model
         task = task_of(data)
+        if model.module and not model.spec.body_outputs.keys() - {"logits"}:
+            return self._with_own_head(model, data)
         if _needs_head(model, data):
             trained_for, model = model.task, model.with_head(task)
             if self.as_trained:
@@ -164,6 +189,19 @@ class Build(Step):
             kept = None if self.new_head else extended(model.labels or (), data.labels or ())
             model = model.with_labels(kept or data.labels)
         return model.for_pairs(pairs=has_pairs(data, task))
+
+    def _with_own_head(self, model: Model, data: Dataset) -> Model:
+        """A torch module that gives logits keeps its last layer, and so its classes."""
+        assert model.module
+        task, needs_head = task_of(data), _needs_head(model, data)
+        reads_logits = "logits" in model.spec.body_outputs and "logits" in task.head
+        if self.new_head or (needs_head and not (reads_logits and isinstance(task.head, Mapping))):
+            raise InputError(
+                f"is the torch module {model.module.name}, whose head cannot be replaced",
+                place="model.source",
+                hint="build it anew by its _target_, and bind these weights with a model.load step",
+            )
+        return model.with_head(task) if needs_head else model
 
     def _source_weights(self, source: Source, model: Model, context: Context) -> Weights:
         """The source's weights for `model`, with its head if the model's classes start as those."""
@@ -202,12 +240,23 @@ def _head(model: Model) -> dict[str, NodeSpec]:
 
 def _refuse_new_weights(model: Model, trained_for: str) -> None:
     new = head_nodes(model.spec)
-    if any(name.split(".")[0] in new for name in model.graph().parameters):
+    own = model.module.variables if model.module else ()
+    if any(name.split(".")[0] in new for name in model.graph().parameters if name not in own):
         has = f"its head is for {trained_for!r}" if find_task(trained_for).head else "it has none"
         raise InputError(
             f"scoring needs a trained head for this data's task, and {has}",
             place="model.source",
             hint="name a model that was trained for the task, or leave out pipeline=evaluate",
+        )
+
+
+def _refuse_untrained(model: Model, section: Mapping[str, Any]) -> None:
+    _refuse_new_weights(model, "arrays")
+    if is_pretrained(section) and Pretrained(section).classifies and not Pretrained(section).labels:
+        raise InputError(
+            "scoring needs a trained head, and this one would be newly drawn",
+            place="model",
+            hint="name a model that was trained for the task, and leave out num_labels",
         )
 
 

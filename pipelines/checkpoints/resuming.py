@@ -30,6 +30,8 @@ def check_same_model(model: Model, saved: Model) -> None:
         raise InputError(f"the checkpoint has other labels: {list(saved.labels)}")
     if model.media and saved.media:
         check_rate(saved.media, model.media.sample_rate, "data.sample_rate")
+    if model.module and None in model.sizes.values():  # It has been built with stand-ins.
+        return
     sizes = {name: size or saved.sizes.get(name) for name, size in model.sizes.items()}
     if _computation(model.model_copy(update={"sizes": sizes})) != _computation(saved):
         before = saved.spec.settings

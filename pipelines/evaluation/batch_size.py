@@ -5,6 +5,7 @@ from __future__ import annotations
 from plait.backends.traits import Traits
 from plait.ops.costs.worker import Worker
 from plait.ops.graph import Graph
+from plait.ops.module_call import module_in
 from plait.ops.sizes import symbols
 from plait.pipelines.data.types import Dataset
 
@@ -21,7 +22,8 @@ def default_batch_size(traits: Traits, graph: Graph, data: Dataset, window: int 
     rows = max(1, _TOKENS // window) if window and data.document else _ROWS
     shapes = [value.shape for value in graph.inputs.values()]
     lengths = symbols(*(size for shape in shapes for size in shape[1:]))
-    if traits.device == "cpu" or (lengths and not (window and data.tokenizer)):
+    unknown = module_in(graph) or (lengths and not (window and data.tokenizer))
+    if traits.device == "cpu" or unknown:
         return rows
     worker, counts = Worker(traits.lower(graph)), symbols(*(n for s in shapes for n in s[:1]))
 

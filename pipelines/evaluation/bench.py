@@ -11,7 +11,7 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 
 from plait.backends.collectives import FrameworkGroup
-from plait.backends.parallel import Strategy, refuse_several_workers
+from plait.backends.parallel import Strategy, refuse_several_workers, refuse_sharding_a_module
 from plait.backends.selection import open_backend, traits_of
 from plait.errors import InputError, StepError
 from plait.ops.graph import Graph
@@ -91,6 +91,8 @@ class Evaluate(Step):
         traits_of(setting.backend).refuse_unsupported(graph)
         if self.workers > 1:
             refuse_several_workers(traits_of(setting.backend), "bench.workers")
+        if self.workers > 1 and self.strategy == "fsdp":
+            refuse_sharding_a_module(graph, "bench.strategy")
         return Files()
 
     def run(self, context: Context, model: Artifact[Model], data: Artifact[Dataset]) -> None:

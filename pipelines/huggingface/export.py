@@ -51,9 +51,28 @@ _PEFT_PREFIX = "base_model.model."
 def export_model(source: Saved | Published, folder: Path) -> None:
     """Fill `folder` with the whole model, with any LoRA merged."""
     model = source.model()
+    if model.module:
+        return _export_module(model, source, folder)
     plain = merged_model(model).model if low_rank_edits(model) else model
     twin = _twin(plain)
     _write_model(folder, twin, merged_arrays(model, source.weights(model)), source.codec)
+
+
+def _export_module(model: Model, source: Saved | Published, folder: Path) -> None:
+    assert model.module
+    module: Any = model.module.with_weights(source.weights(model))
+    if not hasattr(module, "save_pretrained"):
+        raise InputError(
+            f"the torch module {model.module.name} is no transformers model",
+            hint="--format torch writes its state_dict",
+        )
+    if model.labels:
+        module.config.id2label = dict(enumerate(model.labels))
+        module.config.label2id = {label: number for number, label in enumerate(model.labels)}
+    module.config.use_cache = True
+    module.save_pretrained(folder)
+    if source.codec:
+        exported_codec(model, source.codec).save(folder)
 
 
 def export_adapter(source: Saved | Published, folder: Path, final: Path) -> None:

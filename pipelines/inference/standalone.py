@@ -22,9 +22,13 @@ SOURCE_FILE, LABELS_FILE = "model.py", "labels.json"
 
 def export_standalone(source: Source, folder: Path) -> None:
     model = source.model()
-    export = standalone(model, source.weights(model))
-    (folder / SOURCE_FILE).write_text(export.source, "utf-8")
-    write_arrays(folder / WEIGHTS_FILE, export.arrays)
+    if model.module:  # Its source is the user's own.
+        state = model.module.with_weights(source.weights(model)).state_dict()
+        write_arrays(folder / WEIGHTS_FILE, {name: x.numpy() for name, x in state.items()})
+    else:
+        export = standalone(model, source.weights(model))
+        (folder / SOURCE_FILE).write_text(export.source, "utf-8")
+        write_arrays(folder / WEIGHTS_FILE, export.arrays)
     if source.codec:
         exported_codec(model, source.codec).save(folder)
     if model.labels:

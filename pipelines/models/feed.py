@@ -76,9 +76,15 @@ def _check_padding(model: Model, graph: Graph, data: Dataset) -> None:
 
 
 def check_context(model: Model, context: int | None, place: str) -> int | None:
-    if context and model.context and context > model.context:
-        raise InputError(f"is {context}, but the model takes {model.context} tokens", place=place)
+    if context and (longest := model.longest_context) and context > longest:
+        raise InputError(f"is {context}, but the model takes {longest} tokens", place=place)
     return context or model.context
+
+
+def require_window(window: int | None, data: Dataset, place: str) -> None:
+    if data.document and not window:
+        hint = "a continuous text is cut into windows of that many tokens"
+        raise InputError("is needed, as the model states no context", place=place, hint=hint)
 
 
 class Feed:

@@ -43,6 +43,8 @@ def open_model(folder: Path) -> Artifact[Model]:
     fields = read_json(folder / MODEL_FILE)
     saved_ops = fields.pop("own_ops", {})
     model = Model.model_validate(fields)
+    if model.module:
+        model.module.check_stored(folder)
     check_own_ops(model, saved_ops, folder)
     return Artifact(folder, model)
 

@@ -124,6 +124,17 @@ def _body(spec: ModelSpec, read: Mapping[str, str], head: ModelSpec) -> ModelSpe
     return body.model_copy(update={"settings": {**spec.settings, POOLER: "pooled" in read or None}})
 
 
+def with_own_logits(spec: ModelSpec, logits: str | None) -> ModelSpec:
+    """With `logits` in place of the head's last layer, and without all that is then unused."""
+    names = {HEAD: logits} if logits and HEAD in spec.graph else {}
+    graph = {
+        name: node.model_copy(update={"inputs": _renamed(node.inputs, names)})
+        for name, node in spec.graph.items()
+    }
+    spliced = spec.model_copy(update={"graph": graph} | ({"body_outputs": {}} if names else {}))
+    return up_to(spliced, _renamed(spec.outputs, names))
+
+
 def _head_for(spec: ModelSpec, task: Task) -> dict[str, Any]:
     heads = dict.fromkeys(spec.body_outputs, task.head) if isinstance(task.head, str) else task.head
     text = next((text for output, text in heads.items() if output in spec.body_outputs), None)

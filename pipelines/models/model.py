@@ -27,9 +27,11 @@ from plait.pipelines.data.task import Task, find_task
 from plait.pipelines.data.types import Media, Tokenizer
 from plait.pipelines.models.edits.rewrites import Edit, rewrites_of
 from plait.pipelines.models.heads import for_pairs, with_head, without_feeds
+from plait.pipelines.models.named_code import packages_used, source_digest
 from plait.pipelines.models.templates import settings_of
+from plait.pipelines.models.torch_module import TorchModule
 
-_DECIDE_THE_GRAPH = {"spec", "sizes", "edits", "frozen", "stored_as", "probes"}
+_DECIDE_THE_GRAPH = {"spec", "module", "sizes", "edits", "frozen", "stored_as", "probes"}
 _GRAPHS: dict[str, Graph] = {}
 """The latest that were asked for. One run's checks ask for the same few dozens of times."""
 _GRAPHS_KEPT = 8
@@ -55,6 +57,8 @@ class Model(ArtifactType):
     kind = "model"
 
     spec: ModelSpec
+    module: TorchModule | None = Field(None, exclude_if=lambda module: module is None)
+    """The user's `nn.Module`, if one of the nodes of `spec` stands for one."""
     task: str = "arrays"
     """What its outputs are for. model.build names it."""
     sizes: dict[str, int | None] = Field(default_factory=dict)
@@ -111,13 +115,18 @@ class Model(ArtifactType):
     ) -> Graph:
         known = {name: symbol(name) if n is None else n for name, n in self.sizes.items()}
         names = Namespace(self.spec.definitions, self.settings())
+        module = self.module
         graph = build_graph(
-            self.spec,
+            module.declared_in(self.spec) if module else self.spec,
             {**known, **(sizes or {})},
             training=training,
             precision=precision,
             place=place,
-            rewrites=[*rewrites, *rewrites_of(self.edits, names)],
+            rewrites=[
+                *([module.rewrite] if module else []),
+                *rewrites,
+                *rewrites_of(self.edits, names),
+            ],
         )
         frozen = graph.parameters.keys() & self.frozen
         stored = self.stored_as if keeps_half(precision) else None
@@ -174,7 +183,7 @@ class Model(ArtifactType):
         graph = self.graph(training=True)
         sizes = {name: int(v.value.type.size) for name, v in graph.parameters.items()}
         counts = {"model/parameters": sum(sizes.values())}
-        if self.frozen:
+        if len(graph.trainable) < len(sizes):
             counts["trainable/parameters"] = sum(sizes[name] for name in graph.trainable)
         return counts
 
@@ -186,12 +195,34 @@ class Model(ArtifactType):
         return {name: to for name, to in resolve(self.spec.tie, self.settings()).items() if to}
 
     @property
-    def context(self) -> int | None:
+    def longest_context(self) -> int | None:
         """The most tokens that it takes at once, if it has a `context` setting."""
         return resolve(self.spec.settings.get("context"), self.spec.settings)
 
+    @property
+    def context(self) -> int | None:
+        """The most tokens that it is given at once, unless a step asks for another number."""
+        return (self.module and self.module.window) or self.longest_context
+
+    def trained_with(self, context: int | None) -> Model:
+        """A torch module need not say how many tokens it takes, so it keeps those of training."""
+        if not (self.module and context):
+            return self
+        return self.model_copy(
+            update={"module": self.module.model_copy(update={"window": context})}
+        )
+
     def code(self) -> str:
-        return _fingerprints(self) if user_ops() else _remembered(self.model_dump_json())
+        graphs = _fingerprints(self) if user_ops() else _remembered(self.model_dump_json())
+        return graphs + (source_digest(self.module.targets) if self.module else "")
+
+    def libraries(self) -> list[str]:
+        return packages_used(self.module.targets) if self.module else []
+
+
+def assumed_size(name: str, tokenizer: Tokenizer | None) -> int:
+    """A likely `vocab` or `classes`, for as long as only a run can tell."""
+    return ((tokenizer and tokenizer.expected_vocab) or 1024) if name == "vocab" else 2
 
 
 def keeps_half(precision: Precision) -> bool:

@@ -49,7 +49,8 @@ class Saved:
         """Without `head`, those of the head of `model` are left out."""
         weights = self.tensors(self.model().graph(training=True).variables)
         new = set() if head else head_nodes(model.spec)
-        return {name: weight for name, weight in weights.items() if name.split(".")[0] not in new}
+        own = model.module.variables if model.module else ()
+        return {n: w for n, w in weights.items() if n in own or n.split(".")[0] not in new}
 
     def tensors(self, variables: Mapping[str, Variable] | None = None) -> Weights:
         files = [self.repository.fetch(name) for name in weight_files(self.repository.files)]

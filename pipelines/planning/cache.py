@@ -17,7 +17,7 @@ from plait.ops.fingerprint import fingerprint
 from plait.pipelines.artifacts import ArtifactType, digest_json
 from plait.pipelines.data.task import all_tasks
 from plait.pipelines.planning.code.digest import code_digest
-from plait.pipelines.planning.local_files import step_files
+from plait.pipelines.planning.local_files import files_named, step_files
 from plait.pipelines.planning.plan import PlannedStep
 from plait.pipelines.planning.versions import libraries_of, release_of
 from plait.pipelines.step import Step
@@ -70,6 +70,8 @@ def key_of(
     versions: dict[str, object] = {"step": getattr(type(step), "version", 1)}
     if step.uses_backend:
         versions["backend"] = traits_of(backend).version
+    libraries = [name for each in (*types.values(), gives) for name in each.libraries()]
+    versions |= {name: release for name in libraries if (release := release_of(name))}
     with located(planned.place):
         parts: dict[str, Any] = {
             "op": step.op,
@@ -105,8 +107,8 @@ def users_tasks(types: Iterable[ArtifactType]) -> list[type]:
 
 
 def named_files(planned: PlannedStep) -> dict[str, str]:
-    """The digest of each file that a user's step names. A built-in one has them in its identity."""
-    files = step_files(planned) if planned.code_digest else ()
+    """The digest of each file that users' code is given. A built-in step's are in its identity."""
+    files = step_files(planned) if planned.code_digest else files_named(planned.step.passed_on())
     return {str(file): known_digest(file) for file in files}
 
 

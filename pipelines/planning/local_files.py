@@ -53,9 +53,14 @@ def step_files(planned: PlannedStep) -> Iterator[Path]:
     with located(planned.place):
         files = [file for path in step.reads() for file in files_at(str(path))]
     if _is_built_in(type(step).reads) and not _is_built_in(type(step)):
-        for key, value in _texts(_own_fields(step), ""):
-            files += files_at(str(value)) if _names_files(key, value) else ()
-    return iter(dict.fromkeys(files))
+        files += files_named(_own_fields(step))
+    return iter(dict.fromkeys([*files, *files_named(step.passed_on())]))
+
+
+def files_named(fields: Mapping[str, Any]) -> Iterator[Path]:
+    """Those that config for the user's code seems to name."""
+    for key, value in _texts(fields, ""):
+        yield from files_at(str(value)) if _names_files(key, value) else ()
 
 
 def destinations(plan: Plan) -> dict[Path, str]:

@@ -21,9 +21,10 @@ from pydantic import (
 from plait.backends.choice import BackendChoice
 from plait.errors import InputError, suggest
 from plait.ops.schema import Config
-from plait.ops.spec import Name
+from plait.ops.spec import Name, merged
 from plait.pipelines.metrics.metric import Goal
 from plait.pipelines.metrics.names import declaration, declared_names
+from plait.pipelines.models.named_code import TARGET, targets_in
 
 
 class Resources(Config):
@@ -182,6 +183,18 @@ class Manifest(Config):
     """A null step is left out."""
 
     _backend = field_validator("backend", mode="before")(_named_backend)
+
+    @property
+    def targets(self) -> list[str]:
+        """All that the `_target_` of a torch module and those among its arguments name."""
+        builds = (spec for spec in self.steps.values() if spec and spec.op == "model.build")
+        configs = (merged(spec.base or {}, spec.config or {}) for spec in builds)
+        return targets_in([config for config in configs if TARGET in config])
+
+    @property
+    def named_code(self) -> tuple[str, ...]:
+        """What a launch imports."""
+        return (*self.imports, *self.targets)
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,7 @@ def compile_plan(source: Composed) -> Plan:
     imported = modules_declaring(spec.op for spec in specs.values())
     imported += [declared.__module__ for declared in all_metrics().values()]
     imported += [type(declared).__module__ for declared in all_tasks().values()]
-    code = UserCode.read(manifest.imports, imported)
+    code = UserCode.read(manifest.named_code, imported)
     code.load()
     steps = {}
     for name, spec in specs.items():

@@ -16,6 +16,7 @@ from plait.errors import InputError
 from plait.ops.costs.memory import Footprint
 from plait.ops.costs.worker import Memory, Worker
 from plait.ops.graph import Graph
+from plait.ops.module_call import module_in
 from plait.ops.sizes import Symbolic
 from plait.ops.update import Update
 from plait.pipelines.training.settings import Training
@@ -96,6 +97,11 @@ class Budget:
     def share(self) -> int:
         """The most rows of a batch that one worker takes."""
         return math.ceil(self.settings.batch_size / self.settings.workers)
+
+    @cached_property
+    def knows_work(self) -> bool:
+        """A line search runs the model as often as it needs to, and a torch module is opaque."""
+        return not (self.update.search or module_in(self.update.measured))
 
     def footprint(self, rows: int) -> Footprint:
         if rows not in self._footprints:

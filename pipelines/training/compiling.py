@@ -16,6 +16,7 @@ from plait.backends.traits import Kernel
 from plait.errors import InputError
 from plait.ops.costs.work import itemised_work
 from plait.ops.graph import nodes
+from plait.ops.module_call import module_in
 from plait.ops.sizes import evaluate
 from plait.pipelines.training.budget import Budget, sizes_for
 
@@ -32,6 +33,8 @@ def as_compiled(budget: Budget) -> Budget:
 
 def reason_not_to_compile(budget: Budget, *, ragged: bool) -> str | None:
     traits, settings, update = traits_of(budget.backend), budget.settings, budget.update
+    if module_in(update.measured):
+        return "what a torch module would gain is not known; train.compile=true compiles it"
     if traits.compile_break_even is None:
         return f"it is not known to pay on {traits.name}"
     try:

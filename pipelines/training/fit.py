@@ -37,7 +37,7 @@ from plait.pipelines.data.packed import open_training
 from plait.pipelines.data.task import token_columns
 from plait.pipelines.data.types import IMAGE, TRAIN, VALIDATION, Dataset
 from plait.pipelines.evaluation.scoring import scoring_graph
-from plait.pipelines.models.feed import Feed, check_context, check_feed
+from plait.pipelines.models.feed import Feed, check_context, check_feed, require_window
 from plait.pipelines.models.folder import describe_model, weights_of
 from plait.pipelines.models.media import with_media_of
 from plait.pipelines.models.model import Model, keeps_half
@@ -68,12 +68,12 @@ class Fit(Step, Training):
     runs = (resume_field,)
 
     def check(self, setting: Setting, model: Model, data: Dataset) -> Model:
-        model = with_media_of(model, data)
+        model = with_media_of(model, data).trained_with(self.context)
         graph, update = self.graphs(model)
         scored = scoring_graph(model.graph(training=True) if self.isolated else graph)
         check_feed(model, scored, data, TRAIN)
         check_packing(model, scored, self, data)
-        check_context(model, self.context, "train.context")
+        require_window(check_context(model, self.context, "train.context"), data, "train.context")
         for part in (update.measured, update.graph):
             traits_of(setting.backend).refuse_unsupported(part, compiled=self.compiled)
         self.layout.refuse_untested(traits_of(setting.backend), update)
@@ -170,7 +170,8 @@ class Fit(Step, Training):
         end = self._end(context, length.updates)
         start = self._start(context, model, end)
         weights = open_weights(start.path, graph.variables) if start else weights_of(model)
-        frozen = {name: weights[name] for name in graph.parameters if name not in graph.trainable}
+        # Not all that are untrained: a torch module may move its own, such as an average.
+        frozen = {name: weights[name] for name in graph.parameters if name in model.type.frozen}
         if keeps_half(self.precision):
             update = replace(update, measured=held_as_stored(update.measured, frozen))
         check_classes(model.type, data)
@@ -238,7 +239,8 @@ class Fit(Step, Training):
 
         context.report(series.latest("train/loss", meter.rate_name, FLOP_RATE, MFU, PADDING))
         context.report(series.latest(f"train/{examples.unit}", "train/epochs"))
-        context.report({"train/predicted_peak_memory_gb": budget.memory(rows).peak / GIB})
+        if not model.type.module:  # Its activations are not known.
+            context.report({"train/predicted_peak_memory_gb": budget.memory(rows).peak / GIB})
         context.report({"train/peak_memory_gb": peak() / GIB})
         return trained.model_copy(update={"updates": writer.end.update})
 
@@ -304,7 +306,7 @@ def _announce_length(length: Length, budget: Budget, examples: Examples, context
     row = evaluate(
         budget.worker.work.training, sizes_for(budget.update.measured, 1, budget.lengths)
     )
-    figures = length.figures(None if budget.update.search else row / longest)
+    figures = length.figures(row / longest if budget.knows_work else None)
     context.note(", ".join(f"{figure} {label}" for label, figure in figures.items()))
 
 

@@ -33,7 +33,7 @@ class Meter:
         """`tokens` are the inputs that are counted. `peak` gives the most bytes held so far."""
         self.unit, self.rate_name = unit, f"train/{unit}_per_second"
         self._update, self._work = budget.update, budget.worker.work.training
-        settings = budget.settings
+        settings, self._knows_work = budget.settings, budget.knows_work
         products = products_in(settings.precision, budget.backend)
         self._rated = rated_flops(device, products, settings.workers, settings.peak_tflops)
         self._model_work = model_flops(budget.worker) if self._rated else 0
@@ -66,8 +66,7 @@ class Meter:
         figures = {self.rate_name: rate, "train/memory_gb": self._peak() / GIB}
         if padded:
             figures[PADDING] = 1 - count / padded
-        # A line search runs the model as often as it needs to, so its work is not known.
-        if not self._update.search:
+        if self._knows_work:
             figures[FLOP_RATE] = rate * self._each(self._work)
             if self._rated:
                 figures[MFU] = rate * self._each(self._model_work) / self._rated

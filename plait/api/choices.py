@@ -65,6 +65,19 @@ def stated_by(group: str) -> Any:
     return packaged if "defaults" in packaged else {}
 
 
+def stated_in_experiment(section: str, option: str | None = None) -> dict[str, Any]:
+    """What the user's own experiment says of a section, or any of theirs that it extends."""
+    if not (
+        (option := option or choice_of("experiment"))
+        and (path := _users_file("experiment", option))
+    ):
+        return {}
+    own, stated = parsed(read_yaml_text(path)), dict[str, Any]()
+    for parent in own.get("defaults", ()):
+        stated |= stated_in_experiment(section, parent) if isinstance(parent, str) else {}
+    return stated | (own.get(section) or {})
+
+
 def packaged_file(name: str) -> dict[str, Any]:
     """What it says, if Plait has such a file."""
     file = files("plait.conf") / f"{name}.yaml"

@@ -39,6 +39,9 @@ from plait.api.variants import VARIANTS
 from plait.api.yaml_files import UserFiles
 from plait.credentials import learn
 from plait.errors import InputError, PlaitError, suggest
+from plait.ops.schema import validate
+from plait.pipelines.models.named_code import targets_in
+from plait.pipelines.planning.code.own_imports import named_by_own
 from plait.pipelines.planning.manifest import Composed, Manifest, section_named
 from plait.pipelines.store.home import private_folder
 
@@ -206,12 +209,27 @@ def resolved(config: DictConfig, overrides: Sequence[str], runs: RunReferences) 
         if key in used
     }
     learn(values)
+    _refuse_anothers_targets(values, overrides)
     bases = {
         name: section
         for name, spec in (raw["steps"].items() if isinstance(raw.get("steps"), dict) else ())
         if isinstance(spec, dict) and (section := section_named(spec.get("base")))
     }
     return Composed(values, tuple(overrides), bases, linked(raw, values))
+
+
+def _refuse_anothers_targets(values: dict[str, Any], overrides: Sequence[str]) -> None:
+    """A manifest that is read from MLflow may be anyone's, and a `_target_` may be any function."""
+    run = isinstance(values.get("tracking"), dict) and values["tracking"].get("relaunch_of")
+    if not (run and targets_in(values)):
+        return
+    named = {*named_by_own(run), *re.findall(r"[\w.]+", " ".join(overrides))}
+    if unnamed := [name for name in validate(Manifest, values).targets if name not in named]:
+        raise InputError(
+            f"run {run} was not launched here, and its manifest calls {', '.join(unnamed)}",
+            place="--from",
+            hint=f"if you trust it, add 'imports=[{','.join([*values['imports'], *unnamed])}]'",
+        )
 
 
 def _sections_in_use(raw: dict[str, Any]) -> set[str]:

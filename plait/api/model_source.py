@@ -1,4 +1,4 @@
-"""Fits the pipeline to where its model comes from: a template, or a source in its place."""
+"""Fits the pipeline to where its model comes from: a template, a source or a torch module."""
 
 from __future__ import annotations
 
@@ -9,12 +9,21 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from plait.api.choices import choice_of, leaves, overridden_keys, packaged_file, stated_by
+from plait.api.choices import (
+    choice_of,
+    leaves,
+    overridden_keys,
+    packaged_file,
+    stated_by,
+    stated_in_experiment,
+)
 from plait.api.variants import apply_variant, import_named, needs_head
 from plait.errors import InputError
 from plait.ops.spec import merged
 from plait.pipelines.building.locating import locate
+from plait.pipelines.huggingface.from_pretrained import pretrained_in
 from plait.pipelines.models.model import Model
+from plait.pipelines.models.named_code import TARGET
 from plait.pipelines.models.templates import template
 
 
@@ -25,13 +34,34 @@ def apply_source(config: DictConfig, overrides: Sequence[str]) -> None:
         return
     if raw.get("with_labels") and needs_head(config):
         apply_variant(config, "with_labels", typed)
-    if "graph" not in model:
+    if TARGET in model:
+        _start_from_module(config, model, typed)
+    if TARGET in model or "graph" not in model:
         return
     _refill_slots(config.model, model)
     if config.model.get("source"):
         _start_from_source(config, model, typed)
     else:
-        _start_from_scratch(config, typed)
+        _start_from_scratch(config, typed, "is a template, with no weights and no tokenizer")
+
+
+def _start_from_module(config: DictConfig, model: Mapping[str, Any], typed: set[str]) -> None:
+    """Its arguments are what the user has written, and nothing that Plait's own files say."""
+    stated = merged(stated_by("model"), stated_in_experiment("model"))
+    packaged = {
+        *_packaged_template(),
+        *packaged_file(f"experiment/{choice_of('experiment')}").get("model", {}),
+    }
+    own = {key for key in model if key in stated or key not in packaged}
+    own |= {key.split(".")[1] for key in typed if key.startswith("model.")}
+    with open_dict(config):
+        config.model = {"source": None, "revision": "main"} | {
+            k: model[k] for k in model if k in own
+        }
+    if pretrained_in(model):
+        apply_variant(config, "with_source", typed)
+    else:
+        _start_from_scratch(config, typed, "is a torch module, with no tokenizer")
 
 
 def _steps(config: DictConfig) -> dict[str, dict[str, Any]]:
@@ -47,13 +77,12 @@ def _refill_slots(section: DictConfig, model: dict[str, Any]) -> None:
             section[name] = model[name] = {**usual, "op": op}
 
 
-def _start_from_scratch(config: DictConfig, typed: set[str]) -> None:
+def _start_from_scratch(config: DictConfig, typed: set[str], what: str) -> None:
     if _lacks_tokenizer(_steps(config)):
         apply_variant(config, "from_scratch", typed)
     if _lacks_tokenizer(_steps(config)):
         raise InputError(
-            "is a template, with no weights and no tokenizer, but this pipeline starts from a "
-            "pretrained model",
+            f"{what}, but this pipeline starts from a pretrained model",
             place="model",
             hint="name a hub model, a folder or a run with model.source=... instead; or, to train "
             "it from scratch, add pipeline=fine_tune",

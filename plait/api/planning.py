@@ -20,6 +20,7 @@ from plait.pipelines.huggingface.configs import model_from_config, read_model
 from plait.pipelines.models.feed import check_context
 from plait.pipelines.models.folder import MODEL_FILE, open_model
 from plait.pipelines.models.model import Model
+from plait.pipelines.models.named_code import TARGET
 from plait.pipelines.models.templates import amended, template
 from plait.pipelines.planning.code.own_imports import import_for_run
 from plait.pipelines.planning.costing.presets import described
@@ -51,6 +52,8 @@ def preview_model(app: App, name: str, overrides: Sequence[str]) -> Preview:
         name if name in presets else RunFinder(manifest.store, manifest.tracking.uri).model(name)
     )
     import_for_run(stored, instead=manifest.imports)
+    if name in presets and TARGET in values["model"]:
+        raise _needs_data(name)
     if name in presets and not (values["model"].get("graph") or values["model"].get("source")):
         raise InputError(f"{name} has no graph", place="--model", hint="set model.source")
     if name in presets and values["model"].get("source"):
@@ -77,6 +80,11 @@ def preview_model(app: App, name: str, overrides: Sequence[str]) -> Preview:
     return Preview({}, report)
 
 
+def _needs_data(name: str) -> InputError:
+    cause = f"{name} is a torch module, whose inputs and sizes come from the data"
+    return InputError(cause, place="--model", hint=f"run plait plan model={Path(name).stem}")
+
+
 def _full_rows(report: Report, training: Training) -> Length | None:
     """With no data, every row is taken to be as long as the one that was costed."""
     if training.epochs or (training.tokens and report.unit != "token"):
@@ -100,7 +108,9 @@ def _stored(name: str, presets: Sequence[str], revision: str = "main") -> Model:
         with located(name):
             return model_from_config(hub.resolve(str(path.parent)).read_json(path.name))
     if path.is_file() and path.suffix in (".yaml", ".yml"):
-        return described(_read_yaml(path, presets))
+        if TARGET in (config := _read_yaml(path, presets)):
+            raise _needs_data(name)
+        return described(config)
     if not path.exists() and path.suffix in (".yaml", ".yml", ".json"):
         raise hub.no_such_path(name)
     folder = model_folder(name)

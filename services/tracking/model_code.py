@@ -48,6 +48,7 @@ def model_code(plan: Plan, model: Model) -> ModelCode:
     launched = plan.code
     modules = {name for op in _ops_of(model) for name in _declaring(op, launched)}
     modules.add(type(find_task(model.task)).__module__)
+    modules.update(model.module.targets if model.module else ())
     imports = sorted(name for name in modules - {"__main__"} if not name.startswith("plait."))
     code = UserCode(sources={**read_sources(imports), **launched.sources})
     needed = [source for name in imports for source in code.reached_from(name)]

@@ -78,7 +78,7 @@ def _describe(folder: Path, run_id: str, product: Product) -> Model:
         mlflow_model=model,
         signature=signature,
         input_example=example,
-        pip_requirements=_requirements(),
+        pip_requirements=[*_requirements(), *_pinned(product.model.libraries())],
         model_config={"backend": "cpu"},
     )
     code = model_code(product.trial.plan, product.model)
@@ -90,6 +90,11 @@ def _describe(folder: Path, run_id: str, product: Product) -> Model:
     digests = {name: stored[path][1] for name, path in product.files.items()}
     write_json(folder / USAGE_FILE, {"usage": fields, "weights": None, "files": digests})
     return model
+
+
+def _pinned(libraries: list[str]) -> list[str]:
+    versions = {name: version_of(name) for name in libraries if name not in ("numpy", "torch")}
+    return [f"{name}=={version}" for name, version in versions.items() if version]
 
 
 def _requirements() -> list[str]:

@@ -65,7 +65,17 @@ def store(context: Context, before: Artifact[Model], edited: Edited, arrays: Wei
     return model
 
 
+def require_nodes(model: Model) -> None:
+    if model.module:
+        raise InputError(
+            f"cannot edit the torch module {model.module.name}, as its layers are no nodes",
+            hint="change it in its own code; model.freeze does work, and pipeline=fine_tune "
+            "trains every weight",
+        )
+
+
 def with_edit(model: Model, edit: Edit, frozen: Iterable[str] = ()) -> Model:
+    require_nodes(model)
     changes: dict[str, Any] = {"edits": (*model.edits, edit), "frozen": (*model.frozen, *frozen)}
     return model.model_copy(update=changes)
 

@@ -21,6 +21,7 @@ from plait.pipelines.models.edits.editing import (
     Patterns,
     as_tuple,
     nodes_at,
+    require_nodes,
     with_edit,
     without_ties,
 )
@@ -94,6 +95,7 @@ class Lora(Tuning):
     merge: bool = False
 
     def edit(self, model: Model) -> Edited:
+        require_nodes(model)
         if self.merge:
             if other := self.model_fields_set - {"merge"}:
                 raise InputError(f"{min(other)} has no meaning with merge", hint="leave it out")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from plait.ops.registry import Scope, scoped
-from plait.pipelines.planning.code.modules import import_errors
+from plait.pipelines.planning.code.modules import UserCode, import_errors, import_name, read_sources
 
 _one_at_a_time = threading.RLock()
 
@@ -24,10 +23,12 @@ class BundledCode:
         self._folder = folder.absolute()
         self._scope = Scope(frozenset(path.stem for path in folder.glob("*")))
         self._modules: dict[str, ModuleType] = {}
+        names = [entry.removesuffix(".py") for entry in entries]
         with self.active():
-            for entry in entries:
-                with import_errors(entry):
-                    importlib.import_module(entry.removesuffix(".py"))
+            for name in names:
+                with import_errors(name):
+                    import_name(name)
+            UserCode(sources=read_sources(names)).allow_targets(names)
 
     @contextmanager
     def active(self) -> Iterator[None]:

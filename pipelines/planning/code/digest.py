@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import ast
 import dis
 import hashlib
 import inspect
 import pickle
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from plait.pipelines.artifacts import digest_json
-from plait.pipelines.planning.code.modules import UserCode, read_sources
+from plait.pipelines.planning.code.modules import UserCode, read_sources, syntax_digest
 
 
 def code_digest(step: type, code: UserCode) -> str | None:
@@ -24,22 +22,15 @@ def code_digest(step: type, code: UserCode) -> str | None:
     if step.__module__.startswith("plait."):
         return None
     if step.__module__ in code.sources:
-        return digest_json(sorted(_syntax(f.text) for f in code.reached_from(step.__module__)))
+        return digest_json(sorted(f.digest for f in code.reached_from(step.__module__)))
     if _is_typed_in(step):
         return digest_json(_Definitions().form(step))
     return _installed(step.__module__)
 
 
-@lru_cache(maxsize=1024)
-def _syntax(text: bytes) -> str:
-    with suppress(SyntaxError, ValueError):  # Of a module that is imported only in a function.
-        text = ast.unparse(ast.parse(text)).encode()
-    return hashlib.sha256(text).hexdigest()
-
-
 @cache
 def _installed(module: str) -> str:
-    return _syntax(Path(str(sys.modules[module].__file__)).read_bytes())
+    return syntax_digest(Path(str(sys.modules[module].__file__)).read_bytes())
 
 
 def _is_typed_in(definition: type | FunctionType) -> bool:
@@ -102,7 +93,7 @@ class _Definitions:
         return self.form([definition.__code__, used, enclosed, defaults])
 
     def _imported(self, module: str, name: str) -> list[str]:
-        return [module, name, *(_syntax(file.text) for file in read_sources([module]).values())]
+        return [module, name, *(file.digest for file in read_sources([module]).values())]
 
 
 def _globals_in(code: CodeType) -> Iterator[str]:

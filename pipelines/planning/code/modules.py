@@ -7,6 +7,7 @@ edited while the launch runs.
 from __future__ import annotations
 
 import ast
+import hashlib
 import importlib
 import importlib.util
 import site
@@ -16,12 +17,14 @@ import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from operator import attrgetter
 from pathlib import Path
 from types import CodeType, ModuleType
 
 from plait.errors import InputError, PlaitError
+from plait.pipelines.models.named_code import allow
 
 LIBRARIES = tuple(
     f"{folder}/"
@@ -42,6 +45,10 @@ class SourceFile:
     imports: tuple[str, ...]
     """The names that it may import, also inside functions."""
 
+    @property
+    def digest(self) -> str:
+        return syntax_digest(self.text)
+
 
 @dataclass(frozen=True)
 class UserCode:
@@ -53,7 +60,8 @@ class UserCode:
 
     @staticmethod
     def read(entries: Iterable[str], imported: Iterable[str] = ()) -> UserCode:
-        """An entry is a module's name, which is also looked for in the current folder, or a file.
+        """An entry is a file, or the name of a module or of something in one. Modules are also
+        looked for in the current folder.
 
         `imported` names further modules to read, which the program has imported by itself.
         """
@@ -78,7 +86,14 @@ class UserCode:
                         importlib.reload(sys.modules[name])
             for entry, name in zip(self.entries, names, strict=True):
                 with import_errors(entry):
-                    importlib.import_module(name)
+                    import_name(name)
+        self.allow_targets(names)
+
+    def allow_targets(self, names: Iterable[str]) -> None:
+        """From now on, a stored model may be built of these, and of the user's modules here."""
+        for name in (*names, *self.sources):
+            for each in (name, name.partition(".")[0]):
+                allow(each, partial(self.reached_from, each))
 
     def serve(self) -> None:
         """From now on, this process imports these modules from their text here."""
@@ -106,6 +121,27 @@ class UserCode:
 
 def import_modules(entries: Iterable[str]) -> None:
     UserCode.read(entries).load()
+
+
+def import_name(name: str) -> None:
+    """A module, or the one that has this class or function."""
+    try:
+        importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        parent, _, first = (error.name or "").rpartition(".")
+        if not (parent and f"{name}.".startswith(f"{error.name}.")):
+            raise
+        if hasattr(sys.modules[parent], "__path__") and not hasattr(sys.modules[parent], first):
+            raise
+        attrgetter(name.removeprefix(f"{parent}."))(sys.modules[parent])
+
+
+@lru_cache(maxsize=1024)
+def syntax_digest(text: bytes) -> str:
+    """Comments and layout do not count."""
+    with suppress(SyntaxError, ValueError):  # Of a module that is imported only in a function.
+        text = ast.unparse(ast.parse(text)).encode()
+    return hashlib.sha256(text).hexdigest()
 
 
 def read_sources(modules: Iterable[str]) -> dict[str, SourceFile]:

@@ -19,8 +19,8 @@ from plait.pipelines.store.run_index import run_id_in
 
 
 def remember_imports(run_id: str, plan: Plan) -> None:
-    if plan.manifest.imports:
-        write_json(_file(run_id), {"folder": os.getcwd(), "imports": plan.manifest.imports})
+    if plan.manifest.named_code:
+        write_json(_file(run_id), {"folder": os.getcwd(), "imports": plan.manifest.named_code})
         _file(run_id).chmod(0o600)
 
 
@@ -32,6 +32,10 @@ def import_for_run(model: str, instead: Sequence[str] | None = None) -> None:
         fields = read_json(_file(run))
         with contextlib.chdir(fields["folder"] if os.path.isdir(fields["folder"]) else os.curdir):
             import_modules(fields["imports"])
+
+
+def named_by_own(run_id: str) -> list[str]:
+    return read_json(_file(run_id))["imports"] if _is_own(_file(run_id)) else []
 
 
 def _is_own(file: Path) -> bool:

@@ -40,6 +40,10 @@ def estimate(report: Report | None, device: str | None, mfu: float | None) -> Du
     given = report.settings.get("peak_tflops") if report else None
     if not (device or given or mfu is not None):
         return None
+    if report and report.module:
+        if not (device or mfu is not None):
+            return None
+        raise InputError(f"the FLOPs of {report.module} are not known", place="--device")
     if not (report and report.flops.model):
         raise InputError("nothing here trains with matrix products", place="--device")
     if not (device or given):

@@ -18,7 +18,7 @@ from plait.ops.tracing import Tracer
 from plait.ops.types import is_float
 from plait.ops.update import LOSS_COUNT, LOSS_SUM, build_update
 from plait.pipelines.data.types import Dataset
-from plait.pipelines.models.model import Model
+from plait.pipelines.models.model import Model, assumed_size
 from plait.pipelines.training.budget import UNKNOWN, Budget, Capacity, open_axes, sizes_for
 from plait.pipelines.training.compiling import as_compiled
 from plait.pipelines.training.length import Length
@@ -26,18 +26,18 @@ from plait.pipelines.training.packing import training_graph
 from plait.pipelines.training.rated_peaks import model_flops, products_in
 from plait.pipelines.training.settings import Training
 
-_ASSUMED_VOCAB, _ASSUMED_CLASSES, _ASSUMED_LENGTH = 1024, 2, 16_384
+_ASSUMED_LENGTH = 16_384
 
 
 @dataclass(frozen=True)
 class Flops:
     """For each token or example. All but `elementwise` are matmul FLOPs."""
 
-    forward: float
+    forward: float | None
     training: float | None
     """Forward, backward and `recomputed`."""
     recomputed: float
-    elementwise: float
+    elementwise: float | None
     """Elements that the forward pass computes outside matrix products."""
     model: float | None
     """Those of `training` that MFU counts."""
@@ -83,6 +83,8 @@ class Report:
     tree: CostTree
     length: Length | None = None
     """Of the training, as far as it is known."""
+    module: str | None = None
+    """The torch module that the model is. Its FLOPs and activations are not known."""
 
 
 def cost_model(
@@ -126,6 +128,8 @@ def cost_model(
     counts, work = count_parameters(worker.lowered, sizes, items), worker.work
     parts = work.forward, work.training, work.recomputed, work.elementwise
     flops = Flops(*(_whole(evaluate(n, sizes) / items) for n in (*parts, model_flops(worker))))
+    if model.module:
+        flops = Flops(None, None, 0, None, None)
     rules = explain_update(traits, worker.update) if worker.update else []
     measured = worker.update.measured if worker.update else graph
     return Report(
@@ -147,14 +151,14 @@ def cost_model(
         placement_sensitive=list(map(str, graph.placement_sensitive)) if training else [],
         lowering=[*explain(traits, traits.with_fused_heads(measured).body), *rules],
         tree=cost_tree(graph, worker.tape, sizes, passing.retained),
+        module=model.module.name if model.module else None,
     )
 
 
 def assumed_sizes(model: Model) -> dict[str, int]:
     """Likely values of the sizes that only a run can tell."""
-    vocab = (model.tokenizer and model.tokenizer.expected_vocab) or _ASSUMED_VOCAB
     unknown = (n for n, size in model.sizes.items() if not (size or model.spec.settings.get(n)))
-    return {name: vocab if name == "vocab" else _ASSUMED_CLASSES for name in unknown}
+    return {name: assumed_size(name, model.tokenizer) for name in unknown}
 
 
 def row_lengths(

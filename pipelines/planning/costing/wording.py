@@ -42,22 +42,22 @@ def sections(report: Report) -> dict[str, dict[str, str]]:
         "training": flops.training,
         "of which recomputed": flops.recomputed,
     }
+    done = {f"{label} matmul FLOPs": rounded(n) for label, n in work.items() if n}
+    done["forward elementwise results"] = rounded(flops.elementwise or 0)
+    peak = "at least, in all" if report.module else f"peak, during {memory.peak_during}"
     sizes = {
         "weights": memory.weights,
         "gradients": memory.gradients,
         "optimizer state": memory.optimizer,
-        "retained activations": memory.activations,
+        "retained activations": None if report.module else memory.activations,
         "on the host, to load and save": memory.host,
-        f"peak, during {memory.peak_during}": memory.peak,
+        peak: memory.peak,
         "available": memory.available,
         "key-value cache, to generate": memory.key_value_cache,
     }
     return {
         "Parameters": {label: f"{about}{count:,}" for label, count in counts.items()},
-        f"Work for each {report.unit}": {
-            **{f"{label} matmul FLOPs": rounded(n) for label, n in work.items() if n},
-            "forward elementwise results": rounded(flops.elementwise),
-        },
+        **({} if report.module else {f"Work for each {report.unit}": done}),
         "Memory for each worker": {label: in_words(n) for label, n in sizes.items() if n},
         **({"Training in all": report.length.figures(flops.training)} if report.length else {}),
     }
@@ -78,6 +78,8 @@ def conditions(report: Report) -> str:
 
 def caveats(report: Report) -> list[str]:
     found = []
+    if report.module:
+        found.append(f"Plait cannot see into {report.module}: no FLOPs or activations are counted.")
     if report.assumed:
         listed = ", ".join(f"{name}={size:,}" for name, size in report.assumed.items())
         found.append(f"Only a run can tell some sizes. These figures assume {listed}.")
