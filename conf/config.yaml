@@ -88,7 +88,7 @@ hydra:
   run:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   sweep:
-    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   help:
     app_name: plait run
     template: |

@@ -47,7 +47,14 @@ class Facts:
     values: dict[str, str]
 
 
-Event = Metrics | Progress | Note | Facts
+@dataclass(frozen=True)
+class CheckpointsAt:
+    """Where a training's checkpoints are, since those of a shared beginning are not its own."""
+
+    address: str
+
+
+Event = CheckpointsAt | Metrics | Progress | Note | Facts
 Mapper: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[Any]]
 
 

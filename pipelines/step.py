@@ -15,6 +15,7 @@ from plait.ops.registry import is_scoped
 from plait.ops.schema import Config
 from plait.pipelines.artifacts import Artifact, ArtifactType, Files
 from plait.pipelines.context import Setting
+from plait.pipelines.course import Course
 
 # Importing these registers the built-in steps. They import heavy libraries only as they run.
 _BUILT_IN = (
@@ -121,6 +122,22 @@ class Step(Config):
         `then` and `now` are the types of its inputs, as JSON.
         """
         return {}
+
+    def course(
+        self,
+        setting: Setting,
+        inputs: Mapping[str, Any],
+        fetch: Callable[[str], Artifact[Any] | None],
+    ) -> Course | None:
+        """For a training that can share its beginning with others, what decides each update.
+
+        `inputs` are types. `fetch` gives the files of one, if they are at hand.
+        """
+        return None
+
+    def cut_short(self, course: Course) -> Step:
+        """The step that trains this beginning of its course, and keeps the last checkpoint."""
+        raise NotImplementedError
 
     def keeps_best(self) -> bool:
         """For a step that trains, whether its artifact also has the best checkpoint."""

@@ -10,7 +10,7 @@ import html
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
@@ -58,27 +58,39 @@ def known_in(text: str) -> list[Credential]:
 
 
 def redact(text: str) -> str:
-    for credential in sorted(_known(), key=lambda credential: -len(credential.value)):
-        text = _pattern(credential).sub(rf"\1{HIDDEN}", text)
-    for pattern in signs.IN_TEXT:
+    return _redacted(text, _patterns())
+
+
+def scrub(data: Any, key: str = "") -> Any:
+    """A copy of plain values without their credentials. A reference to one is kept."""
+    return _scrubbed(data, key, "", _patterns())
+
+
+def _patterns() -> tuple[re.Pattern[str], ...]:
+    longest_first = sorted(_known(), key=lambda credential: -len(credential.value))
+    return (*map(_pattern, longest_first), *signs.IN_TEXT)
+
+
+def _redacted(text: str, patterns: Sequence[re.Pattern[str]]) -> str:
+    for pattern in patterns:
         text = pattern.sub(rf"\1{HIDDEN}", text)
     return text
 
 
-def scrub(data: Any, key: str = "", parent: str = "") -> Any:
-    """A copy of plain values without their credentials. A reference to one is kept."""
+def _scrubbed(data: Any, key: str, parent: str, patterns: Sequence[re.Pattern[str]]) -> Any:
     if isinstance(data, Mapping):
         inner = _parent_below(data, key, parent)
-        return {name: scrub(value, str(name), inner) for name, value in data.items()}
+        return {name: _scrubbed(value, str(name), inner, patterns) for name, value in data.items()}
     if isinstance(data, list | tuple):
-        return [scrub(value, key, parent) for value in data]
+        return [_scrubbed(value, key, parent, patterns) for value in data]
     if _is_named_one(data, key, parent):
         return HIDDEN
     if not isinstance(data, str):
         return data
     name = key.rpartition(".")[2]
     beside = (known.value for known in _learnt if name and known.key == name)
-    return HIDDEN if "${" not in data and any(value in data for value in beside) else redact(data)
+    is_secret = "${" not in data and any(value in data for value in beside)
+    return HIDDEN if is_secret else _redacted(data, patterns)
 
 
 def _credentials_in(data: Any, key: str, parent: str) -> Iterator[Credential]:

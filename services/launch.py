@@ -8,10 +8,12 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from plait.backends.selection import require
 from plait.credentials import redact
 from plait.errors import located
+from plait.pipelines.context import CheckpointsAt, Event
 from plait.pipelines.planning.code.own_imports import remember_imports
 from plait.pipelines.planning.costing.memory_check import check_memory
 from plait.pipelines.planning.plan import Plan
 from plait.pipelines.reports.product import check_registration
+from plait.pipelines.scheduling.branching import Branching
 from plait.pipelines.scheduling.in_process import InProcessExecutor
 from plait.pipelines.scheduling.scheduler import Executor, Scheduler
 from plait.pipelines.scheduling.sweep import Sweep
@@ -64,6 +66,10 @@ class _RunIndex(Observer):
             with suppress(StoreError):  # It is saved again at the end, where a failure is told.
                 trial.result.save(self._store)
 
+    def on_event(self, trial: Trial, name: str, event: Event) -> None:
+        if isinstance(event, CheckpointsAt):
+            self.on_state(trial, name)
+
 
 class Launch(ExitStack):
     """Ray and MLflow for the length of a `with` block. Leaving it gives every run its status.
@@ -78,7 +84,7 @@ class Launch(ExitStack):
         local = cluster.is_private(plans[0].manifest.cluster)
         if local:
             _require_backends(plans)
-        for plan in plans:
+        for plan in {plan.source.but_for_seed: plan for plan in plans}.values():
             check_memory(plan, local=local)
             check_registration(plan)
 
@@ -108,7 +114,8 @@ class Launch(ExitStack):
             self.push(opening.pop_all())
         self._writer = Writer(uri, self._store)
         self._parent = ParentRun(self._writer, self._sweep) if self._sweep else None
-        self._scheduler = Scheduler(self._store, executor)
+        self._branching = Branching(executor)
+        self._scheduler = Scheduler(self._store, self._branching)
         self.push(self._conclude)
         return self
 
@@ -137,6 +144,7 @@ class Launch(ExitStack):
         if self._sweep and self._parent:
             failed = error or any(trial.errors for trial in trials)
             self._sweep.status = "killed" if killed else "failed" if failed else "finished"
+            self._sweep.computed = self._branching.computed
             self._parent.close()
         try:
             self._writer.close(killed=killed)

@@ -48,7 +48,7 @@ def test_what_would_do_nothing_is_refused(small, folder, capsys, arguments, mess
     words = [word.strip("'") for word in arguments.split()]
     assert main(["run", "--config-name=small", *QUIET, *words]) == 2
     assert message in capsys.readouterr().err
-    assert not [*folder.glob("outputs"), *folder.glob("multirun")]
+    assert not (folder / "outputs").exists()
 
 
 def test_the_mode_and_the_sweepers_params_make_a_sweep(small, folder):
@@ -84,3 +84,23 @@ def test_a_runs_folder_is_as_hydra_lays_it_out(small, folder):
     saved = {file.name: OmegaConf.load(file) for file in (trial.output / "kept").iterdir()}
     assert saved["config.yaml"].steps.data.config.path == "text.txt"
     assert saved["hydra.yaml"].hydra.mode == "RUN" and saved["overrides.yaml"] == own[:1]
+
+
+@pytest.mark.parametrize(
+    "name", ["fixed", "run-${seed}", "${oc.select:seed}", "${hydra:job.override_dirname}"]
+)
+def test_a_later_seed_is_as_if_it_had_been_composed_by_itself(small, folder, name):
+    shared = [*QUIET, "hydra.sweep.subdir=${hydra.job.override_dirname}"]
+    (path := folder / "conf" / "small.yaml").write_text(
+        path.read_text().replace("null", f"'{name}'")
+    )
+    later = prepare(small, [*shared, "hydra.sweep.dir=a", "seed=9,10"], multirun=True).trials[1]
+    (alone,) = prepare(small, [*shared, "hydra.sweep.dir=b", "seed=10"], multirun=True).trials
+    assert later.plan == alone.plan and later.output.name == alone.output.name
+    for file in (".hydra/config.yaml", ".hydra/overrides.yaml"):
+        assert OmegaConf.load(later.output / file) == OmegaConf.load(alone.output / file)
+
+
+def test_a_saved_config_keeps_text_that_looks_like_a_number(small, folder):
+    output = prepare(small, [*QUIET, "name='1e-4'"], multirun=False).output
+    assert OmegaConf.load(output / ".hydra/config.yaml").name == "1e-4"

@@ -32,8 +32,8 @@ def test_folders_that_plait_makes_are_private_and_git_leaves_them_out(folder):
     subprocess.run(["git", "init", "--quiet"], check=True)
     (_, output), (_, sweep) = App().job(TINY), App().jobs([*TINY, "seed=1,2"])
     (writable_home() / "copy.txt").write_text("private")
-    made = (folder / ".plait", folder / "outputs", output, folder / "multirun", sweep)
-    assert [mode(path) for path in made] == [0o700] * 5
+    made = (folder / ".plait", folder / "outputs", output, sweep)
+    assert [mode(path) for path in made] == [0o700] * 4
     status = subprocess.check_output(["git", "status", "--porcelain", "-uall"], text=True)
     assert status == "?? text.txt\n"
 

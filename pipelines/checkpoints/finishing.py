@@ -10,10 +10,16 @@ from plait.backends.process_group import ProcessGroup
 from plait.pipelines.checkpoints.checkpoint import Checkpoint, staying, write_marker
 from plait.pipelines.checkpoints.contents import Contents
 from plait.pipelines.context import Context
-from plait.pipelines.files import link_or_copy
+from plait.pipelines.files import link_or_copy, replace_with_link
 from plait.pipelines.models import weights
 from plait.pipelines.models.weights import open_weights, weight_files, write_weights
-from plait.pipelines.store.checkpoint_names import KEPT, checkpoints_in, name_for
+from plait.pipelines.store.checkpoint_names import (
+    KEPT,
+    checkpoints_in,
+    name_for,
+    own_checkpoints_in,
+)
+from plait.pipelines.store.digests import known_digest
 from plait.pipelines.store.formats import Damaged
 from plait.pipelines.store.run_model import BEST
 from plait.pipelines.store.volume import StoreError
@@ -41,6 +47,7 @@ class Finishing:
     contents: Contents
     keep: int
     milestones: Collection[int]
+    branch_points: Collection[int]
     _notes: list[str] = field(default_factory=list)
 
     def run(self, group: ProcessGroup) -> None:
@@ -55,13 +62,13 @@ class Finishing:
 
     def report(self) -> None:
         context, final = self.context, self.contents.position.update
-        kept = [*checkpoints_in(context.output / KEPT), final]
+        kept = {*checkpoints_in(context.output / KEPT), final}
         for note in self._notes:
             context.note(note)
         context.record(checkpoints=sorted(kept))
         if self.milestones:
             context.record(milestones=sorted(self.milestones))
-        if missed := sorted(set(self.milestones) - set(kept)):
+        if missed := sorted(set(self.milestones) - kept):
             context.note(
                 "checkpoint.milestones: there is no checkpoint of update "
                 f"{', '.join(map(str, missed))}, which this training did not pass with it set"
@@ -88,16 +95,28 @@ class Finishing:
 
     def _keep_earlier(self) -> None:
         """The folder of checkpoints goes once the step has ended, so the artifact links to them."""
-        final = self.contents.position.update
-        folders = filter(None, (self.context.inherited, self.context.checkpoints))
-        found = {n: p for each in folders for n, p in checkpoints_in(each).items() if n < final}
-        for update in staying(found, self.keep - 1, self.milestones):
+        final, output = self.contents.position.update, self.context.output
+        folders = list(filter(None, (self.context.inherited, self.context.checkpoints)))
+        found = {n: path for each in folders for n, path in checkpoints_in(each).items()}
+        earlier = [n for each in folders for n in own_checkpoints_in(each) if n < final]
+        branch_points = found.keys() & self.branch_points
+        for update in sorted(staying({*earlier}, self.keep - 1, self.milestones) | branch_points):
             try:
-                Checkpoint.open(found[update]).copy_to(
-                    self.context.output / KEPT / name_for(update)
-                )
+                checkpoint = Checkpoint.open(found[update])
             except Damaged as error:
                 self._notes.append(f"not keeping a checkpoint: {error}")
+                continue
+            if update == final:
+                _share_files(output, checkpoint)
+            checkpoint.copy_to(output / KEPT / name_for(update))
+
+
+def _share_files(output: Path, twin: Checkpoint) -> None:
+    """A branch point at the last update has the same weights, and so takes next to no room."""
+    files = {digest: twin.path / name for name, digest in twin.digests.items()}
+    for file in [*output.glob("*.safetensors"), *output.glob(f"{BEST}/*.safetensors")]:
+        if not base_digest(file.name) and (same := files.get(known_digest(file))):
+            replace_with_link(file, same)
 
 
 def _take(staged: Path, output: Path) -> None:

@@ -28,7 +28,7 @@ from plait.pipelines.checkpoints.series import Series
 from plait.pipelines.context import Context
 from plait.pipelines.files import PARTIAL, discard, publish
 from plait.pipelines.models.model import Model
-from plait.pipelines.store.checkpoint_names import checkpoints_in, name_for
+from plait.pipelines.store.checkpoint_names import checkpoints_in, name_for, own_checkpoints_in
 from plait.pipelines.store.run_model import BEST
 
 
@@ -54,6 +54,8 @@ class CheckpointWriter:
     end: Position
     keep: int
     milestones: Collection[int]
+    branch_points: Collection[int]
+    """Updates whose checkpoints stay as milestones do, for other trainings to go on from."""
     threads: int | None
     latest: Path | None
     """The newest one, which at first is the one that training goes on from."""
@@ -97,8 +99,9 @@ class CheckpointWriter:
         self.poll()
         unfinished = {"update": update, "threads": self.threads, "validation_due": validation_due}
         contents = self._contents(self.end.model_copy(update=unfinished))
-        earlier = (n for n in checkpoints_in(checkpoints) if n < update)
-        self._staying = staying([*earlier, update], self.keep, self.milestones)
+        earlier = (n for n in own_checkpoints_in(checkpoints) if n < update)
+        lasting = [*self.milestones, *self.branch_points]
+        self._staying = staying([*earlier, update], self.keep, lasting)
         spared = self._staying | self._in_transit
         self._writing.start(partial(self._write, checkpoints, contents, series.copy(), spared))
         self._upload_due = bool(self.context.mirror)
@@ -127,7 +130,9 @@ class CheckpointWriter:
         self.end = self.end.model_copy(update={"update": update})  # Patience may have run out.
         self.wait()
         contents = self._contents(self.end)
-        finishing = Finishing(self.context, contents, self.keep, self.milestones)
+        finishing = Finishing(
+            self.context, contents, self.keep, self.milestones, self.branch_points
+        )
         patiently(self.context.team, lambda group: self._check_finite(contents))
         patiently(self.context.team, finishing.run)
         finishing.report()

@@ -17,15 +17,26 @@ class Series:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._points: list[tuple[int, dict[str, float]]] = []
+        self._held: tuple[int, dict[str, float]] | None = None
 
     def add(self, update: int, values: dict[str, float]) -> None:
         self._points.append((update, values))
         self._context.report(values, update)
 
+    def hold(self, update: int, values: dict[str, float]) -> None:
+        """A point that is on the curve only of a training that ends at this update."""
+        self._held = update, values
+
+    def end_at(self, update: int) -> None:
+        if self._held and self._held[0] == update:
+            self.add(*self._held)
+
     def replay(self, checkpoint: Checkpoint, without: tuple[str, ...]) -> None:
         """Add a checkpoint's points, except those whose names begin with one of `without`."""
         if SERIES_FILE in checkpoint.digests:
-            for update, values in read_json(checkpoint.path / SERIES_FILE)["series"]:
+            fields = read_json(checkpoint.path / SERIES_FILE)
+            self._held = fields.get("held")
+            for update, values in fields["series"]:
                 if not any(name.startswith(without) for name in values):
                     self.add(update, values)
 
@@ -37,8 +48,8 @@ class Series:
     def copy(self) -> Series:
         """The points so far."""
         copied = Series(self._context)
-        copied._points = list(self._points)
+        copied._points, copied._held = list(self._points), self._held
         return copied
 
     def save(self, folder: Path) -> None:
-        write_json(folder / SERIES_FILE, {"series": self._points})
+        write_json(folder / SERIES_FILE, {"series": self._points, "held": self._held})

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 from pydantic import (
@@ -208,6 +208,16 @@ class Composed:
     """For each step whose `base` is a whole section, that section's name."""
     linked: dict[str, Any] = field(default_factory=dict)
     """`values` as OmegaConf reads them, with references to other keys kept as references."""
+
+    @property
+    def but_for_seed(self) -> str:
+        """Equal for two manifests that differ in nothing else."""
+        return repr({**self.values, "seed": None})
+
+    def with_seed(self, seed: int, overrides: Sequence[str]) -> Composed:
+        """Of one in which nothing refers to the seed."""
+        values, linked = ({**each, "seed": seed} for each in (self.values, self.linked))
+        return replace(self, values=values, linked=linked, overrides=tuple(overrides))
 
 
 def written_at(unresolved: Mapping[str, Any], key: str) -> str:

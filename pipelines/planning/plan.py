@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from plait.credentials import learn
@@ -104,6 +104,16 @@ class Plan:
     def retyped(self, known: Mapping[str, ArtifactType]) -> dict[str, ArtifactType]:
         """Check the remaining steps again, now that some have run and their sizes are known."""
         return _type_check(self.steps, known)
+
+    def with_seed_of(self, source: Composed) -> Plan:
+        """The plan of a manifest that differs only in its seed. No built-in check reads that."""
+        manifest = validate(Manifest, source.values)
+        steps = {
+            name: replace(planned, setting=replace(planned.setting, seed=manifest.seed))
+            for name, planned in self.steps.items()
+        }
+        has_users = any(planned.code_digest for planned in steps.values())
+        return Plan(source, manifest, steps, _type_check(steps, {}) if has_users else self.types)
 
 
 def compile_plan(source: Composed) -> Plan:

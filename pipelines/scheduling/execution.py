@@ -21,9 +21,11 @@ from plait.errors import InputError, PlaitError, StepError, Stopped, located
 from plait.ops.registry import user_ops
 from plait.pipelines.artifacts import RECORD_FILE, Artifact, ArtifactType, digest_json
 from plait.pipelines.context import Context, Event, Facts, Mapper, Metrics, Note, Progress
+from plait.pipelines.course import Course
 from plait.pipelines.files import new_folder
 from plait.pipelines.planning.cache import CacheKey, find_cached, graph_digest, named_files
 from plait.pipelines.planning.plan import PlannedStep
+from plait.pipelines.scheduling.beginnings import Beginnings
 from plait.pipelines.store import Record, Store, inventory
 from plait.pipelines.store.formats import write_json
 from plait.pipelines.store.mirror import CheckpointMirror
@@ -50,6 +52,15 @@ class Task:
     """The key under which other versions of Plait or its libraries left this work unfinished."""
     declarations: Sequence[Any] = ()
     """The user's classes that the step looks up. One typed in a notebook arrives only this way."""
+    course: Course | None = None
+    """Of a training that may go on from a checkpoint of any other that begins alike."""
+    after: tuple[str, ...] = ()
+    """The keys of the shared stretches that this launch has run for it."""
+
+    @property
+    def beginnings(self) -> Beginnings | None:
+        among = None if self.cache else self.after
+        return Beginnings(self.store, self.key, self.course, among) if self.course else None
 
     def cached(self) -> Record | None:
         self.store.pin(self.key.digest)
@@ -100,6 +111,7 @@ def execute(
             return record
         if not (made := store.uncommitted(key)):
             store.pull_checkpoints(key)
+            _adopt_beginning(replace(task, store=store), emit)
             context = partial(
                 TaskContext, store=task.store, map=mapper, offload=offload, stopping=stopping
             )
@@ -199,6 +211,13 @@ def _make(
         )
         write_json(folder / RECORD_FILE, record.model_dump())
     return record
+
+
+def _adopt_beginning(task: Task, emit: Callable[[Event], None]) -> None:
+    """Other workers may be on other nodes, where they find it through the store."""
+    beginnings, mirror = task.beginnings, _checkpoint_folders(task, emit)["mirror"]
+    if beginnings and beginnings.adopt() and mirror and task.planned.step.team_size() > 1:
+        mirror.push()
 
 
 def _fetched(task: Task, group: ProcessGroup) -> dict[str, Artifact[Any]]:

@@ -12,6 +12,7 @@ from plait.pipelines.planning.costing.dry_run import cost_plan
 from plait.pipelines.planning.costing.duration import Duration, estimate
 from plait.pipelines.planning.costing.report import Report
 from plait.pipelines.planning.plan import Plan
+from plait.pipelines.scheduling.branching import course_of
 from plait.pipelines.scheduling.scheduler import task_for
 from plait.pipelines.store import Record, Store
 
@@ -35,6 +36,22 @@ class Preview:
 
 def preview(plan: Plan, store: Store, *, local: bool = False) -> Preview:
     """`local` says that it would run on this machine, whose memory then counts."""
+    steps, records = foresee(plan, store, KeyHistory(store.volume))
+    for name, planned in plan.steps.items():
+        is_next = name not in records and records.keys() >= set(planned.inputs.values())
+        if is_next and planned.step.trains:
+            task = task_for(plan, name, records, store)
+            beginnings = replace(task, course=course_of(task)).beginnings
+            if beginnings and (start := beginnings.reached()):
+                steps[name]["reason"] += f"; goes on from update {start:,}"
+    done = {name: store.artifact(record) for name, record in records.items()}
+    return Preview(steps, cost_plan(plan, done, local=local))
+
+
+def foresee(
+    plan: Plan, store: Store, history: KeyHistory
+) -> tuple[dict[str, dict[str, Any]], dict[str, Record]]:
+    """Each step's wiring and state, and the records of those that are cached."""
     records: dict[str, Record] = {}
     steps: dict[str, dict[str, Any]] = {}
     for name, planned in plan.steps.items():
@@ -43,7 +60,7 @@ def preview(plan: Plan, store: Store, *, local: bool = False) -> Preview:
         elif record := (task := task_for(plan, name, records, store)).cached():
             records[name], reason = record, None
         else:
-            reason = KeyHistory(store.volume).explain_miss(name, task.key)
+            reason = history.explain_miss(name, task.key)
         steps[name] = {
             "op": planned.step.op,
             "in": dict(planned.inputs),
@@ -52,5 +69,4 @@ def preview(plan: Plan, store: Store, *, local: bool = False) -> Preview:
             "cached": reason is None,
             "reason": reason,
         }
-    done = {name: store.artifact(record) for name, record in records.items()}
-    return Preview(steps, cost_plan(plan, done, local=local))
+    return steps, records

@@ -53,6 +53,10 @@ class Sweep:
     run_id: str | None = None
     refusal: InputError | None = None
     """Why its scores do not compare, once a `Referee` has found that they do not."""
+    computed: int = 0
+    """The updates that its launch has made."""
+    files: list[Path] = field(default_factory=list)
+    """Its table, page and curves, once they are in `output`."""
 
     def __post_init__(self) -> None:
         self.objective.direction()  # Refuses an objective that has none, before anything runs.
@@ -79,20 +83,35 @@ class Sweep:
             return asked
         return across_tokenizers(next(iter(tokenizers.values())), asked)
 
+    @property
+    def asked(self) -> int:
+        """The updates of all its trainings. One in epochs or tokens counts once it has finished."""
+        total = 0
+        for trial in self.trials:
+            for name in (name for name, each in trial.plan.steps.items() if each.step.trains):
+                made = trial.records[name].type if name in trial.records else None
+                stated = getattr(trial.plan.steps[name].step, "steps", None)
+                total += stated or getattr(made, "updates", 0)
+        return total
+
     def groups(self) -> dict[str, list[Trial]]:
         found: dict[str, list[Trial]] = {}
         for trial in self.trials:
-            settings = [override for override in trial.varied if not _is_seed(override)]
+            settings = [override for override in trial.varied if not is_seed(override)]
             found.setdefault(" ".join(settings), []).append(trial)
         return found
 
-    def ranking(self) -> list[Standing]:
+    def ranked(self) -> list[tuple[Standing, list[Trial]]]:
         """Best first. Settings with no result come last, and after a refusal none has one."""
         sign, metric = 1 if self.minimised else -1, self.metric
-        standings = [
-            self._standing(redact(key), group, metric) for key, group in self.groups().items()
+        found = [
+            (self._standing(redact(settings), trials, metric), trials)
+            for settings, trials in self.groups().items()
         ]
-        return sorted(standings, key=lambda s: math.inf if s.mean is None else sign * s.mean)
+        return sorted(found, key=lambda s: math.inf if s[0].mean is None else sign * s[0].mean)
+
+    def ranking(self) -> list[Standing]:
+        return [standing for standing, _ in self.ranked()]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -101,6 +120,7 @@ class Sweep:
             "objective": self.metric,
             "goal": self.objective.direction(),
             "refusal": str(self.refusal) if self.refusal else None,
+            "updates": {"asked": self.asked, "computed": self.computed},
             "ranking": [asdict(standing) for standing in self.ranking()],
             "trials": [{"overrides": scrub(t.varied), **t.result.to_json()} for t in self.trials],
         }
@@ -180,7 +200,7 @@ class Referee(Observer):
         """The first trial that was seen to have a value for `what`, if that is another value."""
         if value is None:
             return None
-        seeds = () if self._sweep.plan.manifest.search else filter(_is_seed, trial.varied)
+        seeds = () if self._sweep.plan.manifest.search else filter(is_seed, trial.varied)
         first, known = self._first.setdefault((what, *seeds), (trial, value))
         same = value & known if isinstance(value, frozenset) else value == known
         return None if same or first is trial else first
@@ -196,7 +216,7 @@ def _compares_data(objective: Objective) -> bool:
     return objective.check_data and declaration(objective.metric).scores_data
 
 
-def _is_seed(override: str) -> bool:
+def is_seed(override: str) -> bool:
     return override.lstrip("+").partition("=")[0] == "seed"
 
 

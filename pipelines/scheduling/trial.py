@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from plait.errors import PlaitError
-from plait.pipelines.context import Event, Metrics, Note
+from plait.pipelines.context import CheckpointsAt, Event, Metrics, Note
 from plait.pipelines.planning.metric_names import MetricNames
 from plait.pipelines.planning.plan import Plan, check_best
 from plait.pipelines.store import Record
@@ -57,6 +57,8 @@ class Trial:
         """Pass an event on, unless a retry or a replay has brought it again."""
         if self.result.steps[name].state == "waiting" and name not in self.records:
             self._change(name, "running")
+        if isinstance(event, CheckpointsAt):
+            self.result.steps[name].checkpoints = event.address
         if isinstance(event, Metrics):
             if event.step is None:
                 return  # Results count only once the artifact is stored.

@@ -10,6 +10,7 @@ leases/KEY          who is making it
 launches/ID/        a running launch's heartbeat, and the keys that it needs
 runs/ID.json        where a run's artifacts are
 origins/KEY.json    what those checkpoints are the training of
+courses/KEY-*.json  what decides a training's updates, so that others can go on from its checkpoints
 keys/, spool/       each step's latest keys; what MLflow has yet to be told
 """
 

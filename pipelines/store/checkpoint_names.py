@@ -8,6 +8,8 @@ from pathlib import Path
 
 KEPT = "checkpoints"
 """The folder, inside a trained model's, of its earlier checkpoints. They are no part of it."""
+BORROWED = "borrowed"
+"""An empty file that marks another training's checkpoint, which this one only starts from."""
 
 
 def name_for(update: int) -> str:
@@ -24,6 +26,11 @@ def checkpoints_in(folder: Path) -> dict[int, Path]:
     """By update, newest first."""
     updates = updates_among(path.name for path in folder.glob("*"))
     return {update: folder / name_for(update) for update in updates}
+
+
+def own_checkpoints_in(folder: Path) -> dict[int, Path]:
+    found = checkpoints_in(folder).items()
+    return {update: path for update, path in found if not (path / BORROWED).exists()}
 
 
 def is_kept(kind: str, file: str) -> bool:

@@ -87,6 +87,7 @@ FORMATS: dict[str, Format] = {
     "runs/*": Format(2),
     "imports/*": Format(1),
     "origins/*": Format(1),
+    "courses/*": Format(1),
     "latest/*": Format(1),
     "indexes/*": Format(1),
     "bases/*": Format(1),

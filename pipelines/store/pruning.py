@@ -141,9 +141,10 @@ def _remove(store: Store, entry: StoreEntry) -> bool:
     store.volume.remove(f"artifacts/{key}")
     store.bases.withdraw(key)
     drop_shards(store, key)
-    for name in store.volume.names("indexes"):
-        if name.startswith(key):
-            store.volume.remove(f"indexes/{name}")
+    for folder in ("indexes", "courses"):
+        for name in store.volume.names(folder):
+            if name.startswith(key):
+                store.volume.remove(f"{folder}/{name}")
     if entry.kind != "left over":  # Of an upload that was cut short, this machine has the whole.
         store.drop_checkpoints(key)
         for copy in (store.folder(key), store.outbox(key), store.root / "fetched" / key):

@@ -19,6 +19,8 @@ from plait.ops.graph import Graph
 from plait.ops.module_call import module_in
 from plait.ops.sizes import Symbolic
 from plait.ops.update import Update
+from plait.pipelines.data.types import Dataset
+from plait.pipelines.models.model import Model
 from plait.pipelines.training.settings import Training
 
 GIB = 2**30
@@ -26,6 +28,7 @@ AUTO_SHARE = 0.8
 """How much of a device `auto` fills. The rest is for the framework, and for fragmentation."""
 PROCESS_BYTES = GIB // 2
 """What Python and a framework take of the host before there is a model."""
+_ASSUMED_LENGTH = 16_384
 _WORKER_COUNTS = tuple(2**n for n in range(1, 11))
 _ALL_THE_SAME = "to launch it all the same, set train.check_memory=false"
 
@@ -43,6 +46,23 @@ def open_axes(graph: Graph) -> dict[str, tuple[str, int]]:
 def sizes_for(graph: Graph, rows: int, lengths: Mapping[str, int]) -> dict[str, int]:
     """The first axis of an input counts rows. `lengths` has its other open sizes."""
     return {size: lengths[size] if axis else rows for size, (_, axis) in open_axes(graph).items()}
+
+
+def row_lengths(
+    model: Model, graph: Graph, data: Dataset | None, context: int | None
+) -> tuple[dict[str, int], list[str]]:
+    """The open sizes of a row at their largest, and which of them the real rows may not reach."""
+    context = context or model.context
+    lengths, guessed = {}, []
+    for size, (name, axis) in open_axes(graph).items():
+        if not axis:
+            continue
+        column = data and data.columns.get(model.spec.inputs[name].column or name)
+        known = column.shape[axis - 1] if column and axis <= len(column.shape) else None
+        known = known or (context if not data or data.document else data.pad_to)
+        lengths[size] = known or context or _ASSUMED_LENGTH
+        guessed += [] if known else [size]
+    return lengths, guessed
 
 
 def in_words(nbytes: float) -> str:
@@ -120,6 +140,9 @@ class Budget:
         if compiled == self.settings.compiled:
             return self
         return replace(self, settings=self.settings.model_copy(update={"compile": compiled}))
+
+    def lasting(self, updates: int) -> Budget:
+        return replace(self, settings=self.settings.lasting(updates))
 
     def room(self, capacity: Capacity) -> int | None:
         """One worker's bytes: as the settings state them, or else those of the device found."""

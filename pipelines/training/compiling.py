@@ -18,7 +18,9 @@ from plait.ops.costs.work import itemised_work
 from plait.ops.graph import nodes
 from plait.ops.module_call import module_in
 from plait.ops.sizes import evaluate
+from plait.pipelines.data.types import Dataset
 from plait.pipelines.training.budget import Budget, sizes_for
+from plait.pipelines.training.settings import Training
 
 
 def as_compiled(budget: Budget) -> Budget:
@@ -31,7 +33,24 @@ def as_compiled(budget: Budget) -> Budget:
     return budget.with_compile(True)
 
 
+def is_ragged(settings: Training, data: Dataset) -> bool:
+    """Whether its batches differ in length."""
+    padded = any(column.ragged for column in data.columns.values())
+    return padded and not (data.document or settings.pack)
+
+
 def reason_not_to_compile(budget: Budget, *, ragged: bool) -> str | None:
+    if reason := reason_on_any_machine(budget, ragged=ragged):
+        return reason
+    if not shutil.which(os.environ.get("CXX", "g++")):
+        return "there is no C++ compiler (g++, or CXX)"
+    for module in traits_of(budget.backend).compiler_modules:
+        if not find_spec(module):
+            return f"{module} is not installed"
+    return None
+
+
+def reason_on_any_machine(budget: Budget, *, ragged: bool) -> str | None:
     traits, settings, update = traits_of(budget.backend), budget.settings, budget.update
     if module_in(update.measured):
         return "what a torch module would gain is not known; train.compile=true compiles it"
@@ -46,11 +65,6 @@ def reason_not_to_compile(budget: Budget, *, ragged: bool) -> str | None:
         return "rows differ in length, and each length would be compiled anew"
     if _fusible_elements(budget) * settings.updates < traits.compile_break_even * _nodes(budget):
         return "the run is too short to repay it"
-    if not shutil.which(os.environ.get("CXX", "g++")):
-        return "there is no C++ compiler (g++, or CXX)"
-    for module in traits.compiler_modules:
-        if not find_spec(module):
-            return f"{module} is not installed"
     return None
 
 

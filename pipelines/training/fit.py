@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -11,8 +11,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from pydantic import PrivateAttr
+
 from plait.backends.background import patiently
-from plait.backends.process_group import ProcessGroup
 from plait.backends.selection import open_backend, open_learner, traits_of
 from plait.errors import InputError, located
 from plait.ops.graph import Graph
@@ -22,16 +23,15 @@ from plait.ops.update import Update, build_update
 from plait.pipelines.artifacts import Artifact, digest_file
 from plait.pipelines.checkpoints.checkpoint import (
     MARKER,
-    Checkpoint,
     Position,
     checkpoint_files,
     find_checkpoint,
-    latest,
 )
-from plait.pipelines.checkpoints.resuming import announce, check_resumable, optimizer_state
+from plait.pipelines.checkpoints.resuming import check_resumable, optimizer_state
 from plait.pipelines.checkpoints.saving import CheckpointWriter
 from plait.pipelines.checkpoints.series import Series
 from plait.pipelines.context import Context, Setting
+from plait.pipelines.course import Course
 from plait.pipelines.data.batches import Examples
 from plait.pipelines.data.packed import open_training
 from plait.pipelines.data.task import token_columns
@@ -42,18 +42,21 @@ from plait.pipelines.models.folder import describe_model, weights_of
 from plait.pipelines.models.media import with_media_of
 from plait.pipelines.models.model import Model, keeps_half
 from plait.pipelines.models.soundness import check_classes, check_precision
-from plait.pipelines.models.trained_on import TRAINED_ON, TrainedOn, held_out
+from plait.pipelines.models.trained_on import TrainedOn, held_out
 from plait.pipelines.models.weights import as_base, open_weights
 from plait.pipelines.step import Step, step
 from plait.pipelines.training.admission import Admission, capacity_of
 from plait.pipelines.training.auto import agreed_rows, without_auto
-from plait.pipelines.training.budget import GIB, Budget, open_axes, sizes_for
+from plait.pipelines.training.budget import GIB, Budget, open_axes, row_lengths, sizes_for
+from plait.pipelines.training.compiling import is_ragged
+from plait.pipelines.training.courses import describe_course
 from plait.pipelines.training.length import Length
 from plait.pipelines.training.loop import Loop
-from plait.pipelines.training.meter import FLOP_RATE, MFU, PADDING, Meter
+from plait.pipelines.training.meter import FLOP_RATE, MEMORY, MFU, PADDING, Meter
 from plait.pipelines.training.micro_batches import MicroBatcher
 from plait.pipelines.training.packing import check_packing, training_graph
 from plait.pipelines.training.settings import Training
+from plait.pipelines.training.starting import find_start, take_over
 from plait.pipelines.training.validation import Criterion, Validator
 
 
@@ -66,6 +69,8 @@ class Fit(Step, Training):
     trains = True
     resume_field = "checkpoint.resume"
     runs = (resume_field,)
+    _beginning: Course | None = PrivateAttr(None)
+    """If it trains only as far as several trainings are the same."""
 
     def check(self, setting: Setting, model: Model, data: Dataset) -> Model:
         model = with_media_of(model, data).trained_with(self.context)
@@ -112,6 +117,8 @@ class Fit(Step, Training):
             raise InputError("training never validates", place=place, hint="set train.eval_every")
 
     def identity(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        if self._beginning:
+            return self._beginning.identity()
         inert = {"log_every", "checkpoint", "compile", "memory_gb", "check_memory", "peak_tflops"}
         config = self.model_dump(mode="json", exclude={*inert, "activation_checkpointing"})
         divided = self.fixed_micro_batch or self.workers > 1
@@ -130,6 +137,25 @@ class Fit(Step, Training):
         source = self.checkpoint.source
         config["resume"] = source and digest_file(find_checkpoint(source).path / MARKER)
         return config
+
+    def course(
+        self,
+        setting: Setting,
+        inputs: Mapping[str, Any],
+        fetch: Callable[[str], Artifact[Any] | None],
+    ) -> Course | None:
+        model, data = inputs["model"], inputs["data"]
+        # A subclass may depend on its length, and a torch module on state that no checkpoint has.
+        if type(self) is not Fit or model.module or self.checkpoint.resume == "never":
+            return None
+        budget = self._expected_budget(setting, model, data)
+        return describe_course(budget, self.identity(inputs), model, data, partial(fetch, "data"))
+
+    def cut_short(self, course: Course) -> Fit:
+        kept = self.checkpoint.model_copy(update={"milestones": tuple(sorted(course.milestones))})
+        shorter = self.model_copy(update={"checkpoint": kept})
+        shorter._beginning = course
+        return shorter
 
     def lacking(self, facts: Mapping[str, str]) -> str | None:
         """Milestones are not in the key, so that a run which is under way can be given more."""
@@ -168,7 +194,9 @@ class Fit(Step, Training):
         trained = fit.check(context, model.type, data.type)
         graph, update = self.graphs(model.type)
         end = self._end(context, length.updates)
-        start = self._start(context, model, end)
+        start = find_start(self.checkpoint, context, model, end)
+        resumed = bool(start and start.path.parent == context.checkpoints)
+        until = self._beginning.length if self._beginning else None
         weights = open_weights(start.path, graph.variables) if start else weights_of(model)
         # Not all that are untrained: a torch module may move its own, such as an average.
         frozen = {name: weights[name] for name in graph.parameters if name in model.type.frozen}
@@ -178,11 +206,12 @@ class Fit(Step, Training):
         check_precision(model.type, graph, data, *data.type.splits)
         backend = open_backend(context.backend)
         budget = Budget(fit, update, context.backend, _longest_rows(model.type, update, examples))
-        _announce_length(length, budget, examples, context)
+        if not until:
+            _announce_length(length, budget, examples, context)
         capacity = capacity_of(backend, context.team)
         rows = agreed_rows(budget, capacity, context)
-        ragged = bool(examples.padding) and not (data.type.document or self.pack)
-        settings = without_auto(budget, rows, backend, context, ragged=ragged)
+        expected = fit._expected_budget(context, model.type, data.type)
+        settings = without_auto(expected, rows, backend, context, ragged=is_ragged(self, data.type))
         settings.check_shares(context.backend)
         admission = Admission(budget.with_compile(settings.compiled), rows, capacity)
         admission.before_loading()
@@ -224,24 +253,34 @@ class Fit(Step, Training):
             # Rank 0 links each checkpoint to them, and no trained model depends on a generator.
             links = frozen and context.team.is_rank_zero
             frozen = patiently(context.team, lambda _: as_base(frozen, folder) if links else frozen)
-            keep, milestones = self.checkpoint.keep, self.checkpoint.milestones
-            saved = start.path if start else None
+            hold_end = self.schedule.hold_end(length.updates)
             writer = CheckpointWriter(
-                context, learner, described, frozen, end, keep, milestones, threads, saved
+                context,
+                learner,
+                described,
+                frozen,
+                end,
+                keep=self.checkpoint.keep,
+                milestones=self.checkpoint.milestones,
+                branch_points=[hold_end] if hold_end else [],
+                threads=threads,
+                latest=start.path if start else None,
             )
             stack.enter_context(writer)
             if start:
-                _take_over(start, validator, writer, series)
+                take_over(start, validator, writer, series, resumed=resumed)
             drawn = stack.enter_context(closing(batches.prefetched(first)))
-            loop = Loop(settings, context, learner, drawn, meter, validator, writer, series)
+            loop = Loop(settings, context, learner, drawn, meter, validator, writer, series, until)
             loop.after_first_update = lambda: admission.after_first_update(peak())
-            loop.run(first, validation_due=bool(start and start.position.validation_due))
+            validation_due = bool(start and start.position.validation_due)
+            loop.run(first, validation_due=validation_due, resumed=resumed)
 
         context.report(series.latest("train/loss", meter.rate_name, FLOP_RATE, MFU, PADDING))
         context.report(series.latest(f"train/{examples.unit}", "train/epochs"))
         if not model.type.module:  # Its activations are not known.
             context.report({"train/predicted_peak_memory_gb": budget.memory(rows).peak / GIB})
-        context.report({"train/peak_memory_gb": peak() / GIB})
+        earlier = series.latest(MEMORY).values() if resumed else ()  # No update may have been left.
+        context.report({"train/peak_memory_gb": max([peak() / GIB, *earlier])})
         return trained.model_copy(update={"updates": writer.end.update})
 
     def reads(self) -> list[Path]:
@@ -255,33 +294,16 @@ class Fit(Step, Training):
         scoring_graph(graph)
         return graph, build_update(graph, self.optimizer, self.clip, self.precision)
 
+    def _expected_budget(self, setting: Setting, model: Model, data: Dataset) -> Budget:
+        """From the inputs' types alone, so that the driver and the workers come to the same."""
+        _, update = self.graphs(model)
+        lengths, _ = row_lengths(model, update.measured, data, self.context)
+        return Budget(self, update, setting.backend, lengths)
+
     def _trained_on(self, context: Context, data: Artifact[Dataset]) -> TrainedOn:
         """Only rank 0 reads through the data."""
         known = TrainedOn.of(data) if context.team.is_rank_zero else TrainedOn()
         return TrainedOn(**context.team.broadcast_arrays(vars(known)))
-
-    def _start(self, context: Context, model: Artifact[Model], end: Position) -> Checkpoint | None:
-        start = patiently(context.team, partial(self._find_start, context, model))
-        if start:
-            check_resumable(start, model.type, end)
-            announce(start, end, context.note)
-        return start
-
-    def _find_start(
-        self, context: Context, model: Artifact[Model], group: ProcessGroup
-    ) -> Checkpoint | None:
-        """An earlier attempt's checkpoint comes first: it already descends from any other."""
-        if context.checkpoints and self.checkpoint.resume != "never":
-            own = latest(context.checkpoints, context.note, group)
-            if own:
-                return own
-        earlier = latest(context.inherited, context.note, group) if context.inherited else None
-        if earlier:
-            context.note("this training was begun under another version of Plait or a library")
-            return earlier
-        if self.checkpoint.source:
-            return find_checkpoint(self.checkpoint.source, context.note)
-        return Checkpoint.open(model.path) if model.type.continues else None
 
     def _end(self, setting: Setting, updates: int) -> Position:
         return Position(
@@ -308,11 +330,3 @@ def _announce_length(length: Length, budget: Budget, examples: Examples, context
     )
     figures = length.figures(row / longest if budget.knows_work else None)
     context.note(", ".join(f"{figure} {label}" for label, figure in figures.items()))
-
-
-def _take_over(
-    start: Checkpoint, validator: Validator | None, writer: CheckpointWriter, series: Series
-) -> None:
-    """An earlier validation curve is kept only if this run validates as that one did."""
-    validates_alike = validator.adopt_best(start, writer) if validator else False
-    series.replay(start, without=() if validates_alike else (VALIDATION, TRAINED_ON))

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 
+from plait.pipelines.artifacts import Artifact
 from plait.pipelines.data.batches import Examples
+from plait.pipelines.data.packed import open_training
+from plait.pipelines.data.types import TRAIN, Dataset
 from plait.pipelines.training.settings import Training
 
 
@@ -26,6 +29,23 @@ class Length:
         epoch = {name: int(part.counts.sum()) for name, part in examples.sources.items()}
         means = {name: Fraction(epoch[name], p.epoch_size) for name, p in examples.sources.items()}
         return Length.by_means(settings, examples.unit, means, epoch)
+
+    @staticmethod
+    def expected(
+        settings: Training,
+        context: int | None,
+        data: Dataset,
+        fetch: Callable[[], Artifact[Dataset] | None],
+    ) -> Length | None:
+        """`context` is the model's. Without the data's files, it is known only for windows of a
+        stream, and not if it is given in epochs."""
+        window = settings.context or context
+        if files := fetch():
+            return Length.of(settings, open_training(files, window, isolated=settings.isolated))
+        if settings.epochs or not (data.document and window):
+            return None
+        sources = [name for name, each in data.sources.items() if TRAIN in each.splits] or [""]
+        return Length.by_means(settings, "tokens", dict.fromkeys(sources, Fraction(window)), {})
 
     @staticmethod
     def by_means(

@@ -35,37 +35,64 @@ class Loop:
     validator: Validator | None
     writer: CheckpointWriter
     series: Series
+    until: int | None = None
+    """Where it leaves off, if it is only the beginning of other trainings."""
     after_first_update: Callable[[], None] = lambda: None
     _unread: list[tuple[int, Outcome]] = field(default_factory=list)
     """Updates that the device may still be working on."""
+    _figures: dict[str, float] = field(default_factory=dict)
+    """Of the last update that the device has been waited for."""
     _so_far: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._alarms = Alarms(self.context, self.settings.checkpoint.minutes)
+        self._validated: int | None = None
 
-    def run(self, first: int, *, validation_due: bool = False) -> None:
-        """`validation_due` says that the checkpoint was written in place of its update's."""
-        settings, update, last = self.settings, first - 1, self.settings.updates
-        # The last weights are a candidate for the best, even if no update is left.
-        if validation_due or update == last:
+    def run(self, first: int, *, validation_due: bool = False, resumed: bool = False) -> None:
+        """`validation_due` says that the checkpoint was written in place of its update's.
+
+        If it has `resumed` this very training, it logs and validates as if it had never stopped.
+        """
+        settings, update, last = self.settings, first - 1, self.until or self.settings.updates
+        self._measured = update
+        if _due(update, settings.eval_every) and validation_due:
             self._validate(update)
+        elif _due(update, settings.eval_every) and resumed:
+            self._validated = update
         self.meter.restart()
         while update < last and not self._out_of_patience(update):
             if update >= first:
                 self._checkpoint_if_due(update)
             update += 1
-            lr = self.learner.update.lr * settings.schedule.factor(update - 1, last)
-            self._update(update, lr)
-            evaluates = update == last or _due(update, settings.eval_every)
+            self._update(update, self._lr(update))
+            evaluates = _due(update, settings.eval_every)
             may_stop = evaluates and self.writer.best.stale + 1 == settings.patience
-            if update in (first, last) or may_stop or _due(update, settings.log_every):
-                self._log(update, lr)
+            logs = may_stop or _due(update, settings.log_every) or (update == first and not resumed)
+            if logs or update in (first, last):
+                self._measure(update, logs=logs)
             if update == first:  # It bore the cost of compiling and of first allocations.
                 self.after_first_update()
                 self.meter.restart()
             if evaluates:
                 self._validate(update)
+        self._finish(update, is_new=update >= first)
+
+    def _finish(self, update: int, *, is_new: bool) -> None:
+        """A branch point comes before all that a longer training would not do at this update."""
+        if self.until:  # Patience may have run out earlier.
+            self.writer.branch_points = [*self.writer.branch_points, update]
+        if is_new and update in self.writer.branch_points:
+            self._checkpoint(update)
+        if not self.until:
+            # The last weights are a candidate for the best, even if no update was left.
+            if self._validated != update:
+                self._validate(update)
+            self.series.end_at(update)
         self.writer.finish(update)
+
+    def _lr(self, update: int) -> float:
+        factor = self.settings.schedule.factor(update - 1, self.settings.updates)
+        return self.learner.update.lr * factor
 
     def _update(self, update: int, lr: float) -> None:
         drawn = next(self.batches)
@@ -74,9 +101,14 @@ class Loop:
         self._unread.append((update, outcome))
         self.meter.add(drawn.micro_batches, drawn.size)
 
-    def _log(self, update: int, lr: float) -> None:
-        figures = {**self._read_outcomes(), **self.meter.figures(), **self._so_far, "train/lr": lr}
-        self.series.add(update, figures)
+    def _measure(self, update: int, *, logs: bool) -> None:
+        self._read_outcomes()
+        self._measured, lr = update, self._lr(update)
+        figures = {**self._figures, **self.meter.figures(), **self._so_far, "train/lr": lr}
+        if logs:
+            self.series.add(update, figures)
+        else:
+            self.series.hold(update, figures)
         loss, rate = figures.get("train/loss", math.nan), figures[self.meter.rate_name]
         detail = f"loss {loss:.4f}  {rate:,.0f} {self.meter.unit}/s"
         self.context.progress(update, self.settings.updates, detail)
@@ -93,6 +125,7 @@ class Loop:
             if not math.isfinite(loss):
                 raise self._diverged(f"the validation loss is {loss} at update {update}")
             self.series.add(update, results)
+            self._validated = update
             best = self.writer.best
             if best.score is None or self.validator.is_better(score, best.score):
                 self.writer.keep_as_best(self.learner.state(), update, score)
@@ -113,7 +146,8 @@ class Loop:
         alarm, wanted = self._alarms.after_update(), self.settings.checkpoint
         if alarm is Alarm.STOP:
             self._stop(update)
-        if alarm or update in wanted.milestones or _due(update, wanted.every):
+        lasting = (*wanted.milestones, *self.writer.branch_points)
+        if alarm or update in lasting or _due(update, wanted.every):
             self._checkpoint(update)
         else:
             self.writer.poll()
@@ -121,7 +155,8 @@ class Loop:
     def _checkpoint(self, update: int, *, validation_due: bool = False) -> None:
         if not self.context.checkpoints:
             return
-        self._read_outcomes()
+        if self._measured != update:  # A training that ends here may go on from it.
+            self._measure(update, logs=False)
         with self.meter.paused():
             self.writer.save(update, self.series, validation_due)
         self._alarms.saved()
@@ -132,9 +167,9 @@ class Loop:
         unless_never = " with checkpoint.resume=auto" * (self.settings.checkpoint.resume == "never")
         raise Stopped(f"saved update {update:,}; to go on, give the same command{unless_never}")
 
-    def _read_outcomes(self) -> dict[str, float]:
-        """Wait for the device, fail on the first bad update, and give the last one's figures."""
-        backend, figures = self.learner.backend, {}
+    def _read_outcomes(self) -> None:
+        """Wait for the device, and fail on the first bad update."""
+        backend = self.learner.backend
         for update, outcome in self._unread:
             with self.learner.group.checking():
                 for checks in outcome.checks:
@@ -144,9 +179,10 @@ class Loop:
                 if not math.isfinite(value):
                     raise self._diverged(f"the {what} is {value} at update {update}")
             # A batch with no targets has no loss, and 0 would be a wrong one.
-            figures = {"train/loss": total / count, "train/gradient_norm": norm} if count else {}
+            self._figures = {}
+            if count:
+                self._figures = {"train/loss": total / count, "train/gradient_norm": norm}
         self._unread.clear()
-        return figures
 
     def _diverged(self, message: str) -> StepError:
         self.writer.wait()

@@ -16,6 +16,7 @@ from plait.pipelines.training.budget import GIB, Budget
 from plait.pipelines.training.rated_peaks import model_flops, products_in, rated_flops
 
 FLOP_RATE, MFU, PADDING = "train/flops_per_second", "train/mfu", "train/padding"
+MEMORY = "train/memory_gb"
 
 
 class Meter:
@@ -63,7 +64,7 @@ class Meter:
             sum(map(int, self._group.gather(b"%d" % own))) for own in (self._count, self._padded)
         )
         rate = count / (time.perf_counter() - self._start)
-        figures = {self.rate_name: rate, "train/memory_gb": self._peak() / GIB}
+        figures = {self.rate_name: rate, MEMORY: self._peak() / GIB}
         if padded:
             figures[PADDING] = 1 - count / padded
         if self._knows_work:

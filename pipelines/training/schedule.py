@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from plait.ops.schema import Config
+
+
+class Decay(NamedTuple):
+    """How the rate falls from its peak, between the updates `start` and `end`."""
+
+    shape: Literal["cosine", "linear"]
+    start: int
+    end: int
+    final: float
 
 
 class Schedule(Config):
@@ -33,15 +42,28 @@ class Schedule(Config):
         length = self.steps or total
         return self.default_warmup if self.default_warmup < length else length // 10
 
+    def decay(self, total: int) -> Decay | None:
+        if self.kind == "constant":
+            return None
+        start, end = self.warmup_in(total), self.steps or total
+        if self.kind == "wsd":
+            start = max(start, end - round(self.cooldown * end))
+        return Decay("cosine" if self.kind == "cosine" else "linear", start, end, self.final)
+
+    def hold_end(self, total: int) -> int | None:
+        """The last update at the peak rate, in a schedule that holds that."""
+        if self.kind not in ("wsd", "constant"):
+            return None
+        decay = self.decay(total)
+        return min(decay.start, total) if decay else total
+
     def factor(self, done: int, total: int) -> float:
         """The share of the peak rate for the update that follows `done` others."""
         warmup = self.warmup_in(total)
         if done < warmup:
             return (done + 1) / (warmup + 1)
-        if self.kind == "constant":
+        if not (decay := self.decay(total)):
             return 1.0
-        end = self.steps or total
-        start = max(warmup, end - round(self.cooldown * end)) if self.kind == "wsd" else warmup
-        progress = min(1, max(0, done - start) / max(1, end - start))
-        left = (1 + math.cos(math.pi * progress)) / 2 if self.kind == "cosine" else 1 - progress
+        progress = min(1, max(0, done - decay.start) / max(1, decay.end - decay.start))
+        left = (1 + math.cos(math.pi * progress)) / 2 if decay.shape == "cosine" else 1 - progress
         return self.final + (1 - self.final) * left

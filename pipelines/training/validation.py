@@ -127,10 +127,7 @@ class Validator:
         before = start.position.best_score
         if before is None:
             return False
-        learner, update = self._learner, open_model(start.path / BEST).type.updates
-        stored = open_weights(start.path / BEST, learner.graph.variables)
-        moved = {n: v for n, v in learner.graph.variables.items() if n not in writer.frozen}
-        variables = learner.state() | learner.backend.hold(moved, stored)
+        variables, update = self._best_in(start, writer)
         now = self(variables).score
         if math.isclose(now, before, rel_tol=1e-5, abs_tol=1e-6):
             # Rounding must not set a resumed run apart.
@@ -143,3 +140,16 @@ class Validator:
             f"validation, and scored {before:.4f} on its own"
         )
         return False
+
+    def restore_best(self, start: Checkpoint, writer: CheckpointWriter) -> None:
+        """From a checkpoint of this very training, which validated as it does."""
+        if (start.path / BEST).is_dir():
+            score = start.position.best_score
+            writer.keep_as_best(*self._best_in(start, writer), math.nan if score is None else score)
+            writer.best.stale = start.position.stale
+
+    def _best_in(self, start: Checkpoint, writer: CheckpointWriter) -> tuple[dict[str, Array], int]:
+        learner, update = self._learner, open_model(start.path / BEST).type.updates
+        stored = open_weights(start.path / BEST, learner.graph.variables)
+        moved = {n: v for n, v in learner.graph.variables.items() if n not in writer.frozen}
+        return learner.state() | learner.backend.hold(moved, stored), update

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait.api.composition import App
-from plait.api.planning import preview_manifest, preview_model
+from plait.api.planning import preview_grid, preview_manifest, preview_model
 from plait.api.process_state import state_restored
 from plait.api.sweeps import plan_grid, plan_search, run_sweep
+from plait.errors import InputError
 from plait.pipelines.planning.plan import compile_plan
 from plait.pipelines.scheduling.sweep import Sweep
 from plait.pipelines.scheduling.trial import Trial
@@ -52,6 +53,7 @@ def prepare(app: App, overrides: Sequence[str], multirun: bool) -> Trial | Sweep
 def plan(
     overrides: Sequence[str] | str = (),
     *,
+    multirun: bool = False,
     model: str | None = None,
     config_dir: str | None = None,
     device: str | None = None,
@@ -59,6 +61,10 @@ def plan(
 ) -> dict[str, Any]:
     """Check a manifest, or cost a `model` alone, and give what `plait plan --json` prints."""
     app, listed = App(config_dir), _listed(overrides)
+    if multirun and (model or device or mfu):
+        raise InputError("model, device and mfu are for one trial", hint="leave out multirun")
+    if multirun:
+        return preview_grid(app, listed).to_json()
     found = preview_manifest(app, listed) if model is None else preview_model(app, model, listed)
     return found.timed(device, mfu).to_json()
 

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from hydra import version
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException
@@ -23,13 +22,19 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from plait.api.choices import restore_choices
+from plait.api.grid import Grid, resolves_alike
 from plait.api.hydra_internals import (
-    BasicSweeper,
     ConfigLoaderImpl,
     Hydra,
     create_config_search_path,
 )
-from plait.api.hydra_job import current_job, hydra_config, open_output, save_scrubbed, without_hydra
+from plait.api.hydra_job import (
+    current_job,
+    open_output,
+    save_scrubbed,
+    typed_overrides,
+    without_hydra,
+)
 from plait.api.hydra_settings import refuse_overrides, refuse_unsupported
 from plait.api.model_source import apply_source
 from plait.api.only_scoring import apply_evaluate
@@ -95,29 +100,24 @@ class App:
                 raise
             if config.hydra.mode is RunMode.MULTIRUN:
                 return None
-            return _opened(config, RunMode.RUN, self.runs)
+            config.hydra.mode = RunMode.RUN
+            with current_job(config):
+                # Resolving comes first, since that is how credentials become known.
+                return self._resolved(config), open_output(config)
 
     def jobs(self, overrides: Sequence[str]) -> tuple[list[tuple[Composed, Path]], Path]:
         """A job for each combination of a sweep's values, and the folder that holds theirs."""
-        loader = self.hydra.config_loader
         with self.errors():
-            sweep = self._config(overrides, RunMode.MULTIRUN)
-            if sweep.hydra.mode is RunMode.RUN:
-                raise InputError("RUN contradicts -m", place="hydra.mode", hint="leave one out")
-            written = [f"{k}={v}" for k, v in (sweep.hydra.sweeper.params or {}).items()]
-            axes = OverridesParser.create(loader).parse_overrides([*written, *_as_typed(sweep)])
-            (points,) = BasicSweeper.split_arguments(axes, max_batch_size=None)
-            with hydra_config(sweep):
-                folder = Path(sweep.hydra.sweep.dir).absolute()
-            configs = [loader.load_sweep_config(sweep, point) for point in points]
-            private_folder(folder, "hydra.sweep.dir")
-            jobs = []
-            for number, config in enumerate(configs):
-                config.hydra.job.id = config.hydra.job.num = number
-                refuse_unsupported(config.hydra)
-                jobs.append(_opened(config, RunMode.MULTIRUN, self.runs))
-            save_scrubbed(sweep, folder / "multirun.yaml")
+            grid = self._grid(overrides)
+            folder = private_folder(Path(grid.folder).absolute(), "hydra.sweep.dir")
+            jobs = [(source, open_output(config)) for source, config in self._each_job(grid)]
+            save_scrubbed(grid.sweep, folder / "multirun.yaml")
             return jobs, folder
+
+    def compose_grid(self, overrides: Sequence[str]) -> list[Composed]:
+        """The manifests of a sweep alone. No output folder is made."""
+        with self.errors():
+            return [source for source, _ in self._each_job(self._grid(overrides))]
 
     def files(self, overrides: Sequence[str]) -> list[tuple[Path, str]]:
         """The user's YAML files that the manifest is composed from, each by folder and name."""
@@ -131,6 +131,27 @@ class App:
         # Of several files of one name, Hydra reads the first.
         found = ([(f, name) for f in folders if (f / name).is_file()][:1] for name in names)
         return [file for first in found for file in first]
+
+    def _grid(self, overrides: Sequence[str]) -> Grid:
+        sweep = self._config(overrides, RunMode.MULTIRUN)
+        if sweep.hydra.mode is RunMode.RUN:
+            raise InputError("RUN contradicts -m", place="hydra.mode", hint="leave one out")
+        return Grid(sweep, self.hydra.config_loader)
+
+    def _each_job(self, grid: Grid) -> Iterator[tuple[Composed, DictConfig]]:
+        """Each is Hydra's current job until the next is asked for."""
+        first_seeds: dict[int, Composed] = {}
+        for config in grid:
+            with current_job(config):
+                if first := first_seeds.get(id(config)):
+                    source = first.with_seed(config.seed, typed_overrides(config))
+                else:
+                    source = self._resolved(config)
+                    first_seeds |= {id(config): source} if resolves_alike(config) else {}
+                yield source, config
+
+    def _resolved(self, config: DictConfig) -> Composed:
+        return resolved(without_hydra(config), typed_overrides(config), self.runs)
 
     def _config(self, overrides: Sequence[str], mode: RunMode) -> DictConfig:
         refuse_overrides(overrides)
@@ -168,20 +189,6 @@ class App:
             return InputError(cause, place=error.full_key or "")
         cause = f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
         return InputError("\n  ".join(filter(None, text.splitlines())) + cause)
-
-
-def _opened(config: DictConfig, mode: RunMode, runs: RunReferences) -> tuple[Composed, Path]:
-    """Resolving comes first, since that is how credentials become known."""
-    config.hydra.mode = mode
-    with current_job(config):
-        source = resolved(without_hydra(config), _as_typed(config), runs)
-        return source, open_output(config)
-
-
-def _as_typed(config: DictConfig) -> list[str]:
-    """The overrides. Reading their list would resolve a `${seed}` in one, before a sweep set it."""
-    overrides: Any = OmegaConf.to_container(config.hydra.overrides.task)
-    return list(overrides)
 
 
 def resolved(config: DictConfig, overrides: Sequence[str], runs: RunReferences) -> Composed:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import Any
 
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import configure_log
 from omegaconf import Container, DictConfig, OmegaConf, open_dict, read_write
@@ -14,6 +17,14 @@ from omegaconf import Container, DictConfig, OmegaConf, open_dict, read_write
 from plait.credentials import scrub
 from plait.pipelines.files import write_text
 from plait.pipelines.store.home import private_folder
+
+
+class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+    """Ten times as quick as OmegaConf's. It too quotes a string such as 1e-4."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d_.]+[eE]"), None)
+_Dumper.add_multi_representer(PurePath, lambda dumper, path: dumper.represent_str(str(path)))
 
 
 @contextmanager
@@ -44,6 +55,16 @@ def without_hydra(config: DictConfig) -> DictConfig:
     return manifest
 
 
+def as_written(config: DictConfig) -> dict[str, Any]:
+    """The manifest as plain values, with its references unresolved."""
+    return {key: value for key, value in _plain(config).items() if key != "hydra"}
+
+
+def typed_overrides(config: DictConfig) -> list[str]:
+    """Reading their list would resolve a `${seed}` in one, before a sweep has set it."""
+    return list(_plain(config.hydra.overrides.task))
+
+
 def open_output(config: DictConfig) -> Path:
     hydra = config.hydra
     folder = Path(hydra.runtime.output_dir)
@@ -53,15 +74,23 @@ def open_output(config: DictConfig) -> Path:
     configure_log(hydra.job_logging, hydra.verbose)
     if hydra.output_subdir is not None:
         saved = folder / hydra.output_subdir
-        save_scrubbed(without_hydra(config), saved / "config.yaml")
-        save_scrubbed(OmegaConf.masked_copy(config, "hydra"), saved / "hydra.yaml")
-        save_scrubbed(hydra.overrides.task, saved / "overrides.yaml")
+        manifest = _plain(config)
+        _save({"hydra": manifest.pop("hydra")}, saved / "hydra.yaml")
+        _save(manifest, saved / "config.yaml")
+        _save(typed_overrides(config), saved / "overrides.yaml")
     return folder
 
 
 def save_scrubbed(config: Container, path: Path) -> None:
-    written = OmegaConf.to_container(config, enum_to_str=True)
-    write_text(path, OmegaConf.to_yaml(scrub(written)))
+    _save(_plain(config), path)
+
+
+def _plain(config: Container) -> Any:
+    return OmegaConf.to_container(config, enum_to_str=True)
+
+
+def _save(values: object, path: Path) -> None:
+    write_text(path, yaml.dump(scrub(values), Dumper=_Dumper, allow_unicode=True, sort_keys=False))
 
 
 def _in_sweep(config: DictConfig) -> bool:

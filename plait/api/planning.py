@@ -11,6 +11,7 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 
 from plait.api.composition import App
+from plait.api.sweeps import checked_trials
 from plait.api.yaml_files import read_yaml_text
 from plait.errors import InputError, located, suggest
 from plait.ops.schema import validate
@@ -28,6 +29,7 @@ from plait.pipelines.planning.costing.report import Report, cost_model
 from plait.pipelines.planning.manifest import Manifest
 from plait.pipelines.planning.plan import compile_plan
 from plait.pipelines.scheduling.preview import Preview, preview
+from plait.pipelines.scheduling.sweep_preview import SweepPreview, preview_sweep
 from plait.pipelines.store.run_index import model_folder
 from plait.pipelines.training.length import Length
 from plait.pipelines.training.settings import Training
@@ -39,6 +41,11 @@ from plait.services.runs import RunFinder
 def preview_manifest(app: App, overrides: Sequence[str]) -> Preview:
     plan = compile_plan(app.compose(overrides))
     return preview(plan, open_store(plan), local=cluster.is_private(plan.manifest.cluster))
+
+
+def preview_grid(app: App, overrides: Sequence[str]) -> SweepPreview:
+    trials = checked_trials(app.compose_grid(overrides))
+    return preview_sweep(trials, open_store(trials[0].plan))
 
 
 def preview_model(app: App, name: str, overrides: Sequence[str]) -> Preview:

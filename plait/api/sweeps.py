@@ -18,20 +18,28 @@ Watch = Callable[[Trial], None]
 
 
 def plan_grid(app: App, overrides: Sequence[str]) -> Sweep:
-    """Every trial is checked before any is run."""
     jobs, output = app.jobs(overrides)
-    own = varied([source.overrides for source, _ in jobs])
-    trials = [
-        Trial(_compiled(source, differs), output=folder, varied=differs)
-        for (source, folder), differs in zip(jobs, own, strict=True)
-    ]
+    trials = checked_trials([source for source, _ in jobs])
+    for trial, (_, folder) in zip(trials, jobs, strict=True):
+        trial.output = folder
+    return Sweep(trials[0].plan, output, tuple(overrides), trials)
+
+
+def checked_trials(sources: Sequence[Composed]) -> list[Trial]:
+    """Every trial of a grid is checked before any is run."""
+    latest: dict[str, Plan] = {}
+    trials = []
+    for source, own in zip(sources, varied([each.overrides for each in sources]), strict=True):
+        settings = source.but_for_seed
+        latest[settings] = plan = _compiled(source, own, latest.get(settings))
+        trials.append(Trial(plan, varied=own))
     manifests = [trial.plan.manifest for trial in trials]
     if any(manifest.search for manifest in manifests):
         raise InputError("a search chooses its own trials", place="search", hint="leave out -m")
     for key in ("cluster", "tracking", "objective", "store"):
         if any(getattr(m, key, None) != getattr(manifests[0], key, None) for m in manifests):
             raise InputError("must be the same for all trials of a sweep", place=key)
-    return Sweep(trials[0].plan, output, tuple(overrides), trials)
+    return trials
 
 
 def plan_search(app: App, plan: Plan, output: Path) -> Sweep:
@@ -94,9 +102,9 @@ def _searched(app: App, sweep: Sweep, own: Sequence[str]) -> Trial:
     return trial
 
 
-def _compiled(source: Composed, own: Sequence[str]) -> Plan:
+def _compiled(source: Composed, own: Sequence[str], other_seed: Plan | None = None) -> Plan:
     try:
-        return compile_plan(source)
+        return other_seed.with_seed_of(source) if other_seed else compile_plan(source)
     except PlaitError as error:
         error.message += f" (with {' '.join(own)})" if own else ""
         raise

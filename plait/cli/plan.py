@@ -26,6 +26,7 @@ def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("plait plan", description=__doc__)
     add = parser.add_argument
     add("overrides", nargs="*", help="as for `plait run`")
+    add("--multirun", "-m", action="store_true", help="check a sweep, and show what it shares")
     add("--config-dir", "-cd", help="another folder of config groups")
     add("--model", metavar="NAME", help="cost a preset, file, folder, run or hub model alone")
     add("--json", action="store_true", help="print everything, as JSON")
@@ -35,6 +36,8 @@ def main(arguments: Sequence[str]) -> int:
     add("--device", metavar="NAME", help=f"estimate the time on one of: {', '.join(RATINGS)}")
     add("--mfu", type=float, help=f"the share of its peak to assume (default: {USUAL_MFU})")
     args = parser.parse_intermixed_args(arguments)
+    if args.multirun:
+        return _sweep(args)
     preview = _preview(args.model, args.overrides, args.config_dir).timed(args.device, args.mfu)
     if (args.html or args.lowering) and not preview.model:
         raise InputError("no step of this pipeline makes a model", hint="give one with --model")
@@ -50,6 +53,22 @@ def main(arguments: Sequence[str]) -> int:
         blocks += [_section(*wording.timing(preview.model, preview.duration))]
         blocks += [preview.duration.assumption()]
     print(printable("\n\n".join(blocks)))
+    return 0
+
+
+def _sweep(args: argparse.Namespace) -> int:
+    from plait.api.composition import App
+    from plait.api.planning import preview_grid
+    from plait.cli.sweep_plan import sweep_plan
+
+    for flag in ("model", "lowering", "html", "device", "mfu"):
+        if getattr(args, flag):
+            raise InputError("is for one trial", place=f"--{flag}", hint="leave out -m")
+    preview = preview_grid(App(args.config_dir), args.overrides)
+    text = (
+        json.dumps(preview.to_json(), indent=2) if args.json else "\n\n".join(sweep_plan(preview))
+    )
+    print(printable(text))
     return 0
 
 

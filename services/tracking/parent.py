@@ -6,7 +6,9 @@ import json
 import time
 from typing import TYPE_CHECKING
 
-from plait.pipelines.reports.leaderboard import leaderboard_page
+from plait.credentials import redact
+from plait.pipelines.files import write_text
+from plait.pipelines.reports.leaderboard import leaderboard_files
 from plait.pipelines.reports.product import Product
 from plait.pipelines.reports.summary import describe_sweep, sweep_name
 from plait.pipelines.scheduling.sweep import Sweep
@@ -43,7 +45,10 @@ class ParentRun:
     def _summarise(self, client: BufferedClient) -> None:
         sweep, run = self._sweep, self.id.result()
         client.log_text(run, json.dumps(sweep.to_json(), indent=2), "result.json")
-        client.log_text(run, leaderboard_page(sweep, self._name), "leaderboard.html")
+        for name, text in leaderboard_files(sweep, self._name).items():
+            write_text(sweep.output / name, redact(text))
+            sweep.files.append(sweep.output / name)
+            client.log_text(run, text, name)
         client.log_batch(run, tags={DESCRIPTION_TAG: describe_sweep(sweep)})
         ranking = sweep.ranking()
         if ranking and ranking[0].mean is not None:
@@ -52,9 +57,9 @@ class ParentRun:
 
     def _log_best(self, client: BufferedClient) -> None:
         """The best setting's first seed. The luckiest one's score would flatter it."""
-        name, ranking = self._sweep.plan.manifest.tracking.register_as, self._sweep.ranking()
-        if ranking and ranking[0].finished:
-            trials = self._sweep.groups()[ranking[0].settings]
+        name, ranked = self._sweep.plan.manifest.tracking.register_as, self._sweep.ranked()
+        if ranked and ranked[0][0].finished:
+            _, trials = ranked[0]
             trial = next(trial for trial in trials if trial.result.status == "finished")
             if (product := Product.of(trial)) and is_logged(product) and trial.result.run_id:
                 log_model(client, trial.result.run_id, product)

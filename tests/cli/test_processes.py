@@ -133,7 +133,7 @@ def test_an_interrupted_sweep_is_killed_and_leaves_nothing(
     assert len(list(project.glob(".plait/store/checkpoints/*/update-*"))) == 2
     assert [run.info.status for run in mlflow.search_runs([experiment])] == ["KILLED"] * 3
     assert (
-        json.loads(next(project.glob("multirun/*/*/0/result.json")).read_text())["status"]
+        json.loads(next(project.glob("outputs/*/*/0/result.json")).read_text())["status"]
         == "killed"
     )
     assert not marked.processes()

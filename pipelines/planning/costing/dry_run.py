@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
-from fractions import Fraction
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,9 +14,8 @@ from plait.pipelines.artifacts import Artifact
 from plait.pipelines.context import Context
 from plait.pipelines.data.load import LoadData
 from plait.pipelines.data.mixture import Mix
-from plait.pipelines.data.packed import open_training
 from plait.pipelines.data.readers.text import COMPRESSED
-from plait.pipelines.data.types import TRAIN, Dataset
+from plait.pipelines.data.types import Dataset
 from plait.pipelines.models.model import Model
 from plait.pipelines.planning.costing.memory_check import (
     TrainingStep,
@@ -24,7 +23,7 @@ from plait.pipelines.planning.costing.memory_check import (
     training_steps,
 )
 from plait.pipelines.planning.costing.report import Report, cost_model
-from plait.pipelines.planning.plan import Plan
+from plait.pipelines.planning.plan import Plan, PlannedStep
 from plait.pipelines.tokenization.encode import Encode
 from plait.pipelines.tokenization.train import TrainTokenizer
 from plait.pipelines.training.budget import UNKNOWN
@@ -36,8 +35,8 @@ _QUICK = (LoadData, TrainTokenizer, Encode, Mix)
 
 def cost_plan(plan: Plan, done: Mapping[str, Artifact[Any]], *, local: bool) -> Report | None:
     """The last training if there is one, and otherwise the last model's forward pass."""
-    with TemporaryDirectory(prefix="plait-plan-") as scratch:
-        made = dry_run(plan, done, Path(scratch))
+    with DryRun() as dry_run:
+        made = dry_run(plan, done)
         types = plan.retyped({name: each.type for name, each in made.items()})
         if trainings := list(training_steps(plan, types)):
             last, backend = trainings[-1], trainings[-1].planned.setting.backend
@@ -51,37 +50,41 @@ def cost_plan(plan: Plan, done: Mapping[str, Artifact[Any]], *, local: bool) -> 
     return cost_model(models[-1], backend=plan.manifest.backend) if models else None
 
 
-def dry_run(
-    plan: Plan, done: Mapping[str, Artifact[Any]], scratch: Path
-) -> dict[str, Artifact[Any]]:
-    """What is `done`, and small local data sets, read and tokenized in the folder `scratch`."""
-    made = dict(done)
-    for name, planned in plan.steps.items():
-        step, sources = planned.step, planned.inputs.values()
-        # A store at a URL may hold an input without a copy on this machine.
-        at_hand = all(source in made and made[source].path.exists() for source in sources)
-        reads = (plan.steps[earlier].step for earlier in (name, *plan.ancestors(name)))
-        small = [_is_small(each) for each in reads if isinstance(each, LoadData)]
-        if name not in made and isinstance(step, _QUICK) and at_hand and small and all(small):
-            (folder := scratch / name).mkdir()
+class DryRun(ExitStack):
+    """Reads and tokenizes small local data sets, in folders that last as long as its block."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: dict[str, Artifact[Any]] = {}
+
+    def __call__(self, plan: Plan, done: Mapping[str, Artifact[Any]]) -> dict[str, Artifact[Any]]:
+        """What is `done`, and what it can make of that."""
+        made = dict(done)
+        for name, planned in plan.steps.items():
+            step, sources = planned.step, planned.inputs.values()
+            # A store at a URL may hold an input without a copy on this machine.
+            at_hand = all(source in made and made[source].path.exists() for source in sources)
+            reads = (plan.steps[earlier].step for earlier in (name, *plan.ancestors(name)))
+            small = [_is_small(each) for each in reads if isinstance(each, LoadData)]
+            if name not in made and isinstance(step, _QUICK) and at_hand and small and all(small):
+                made[name] = self._run(planned, made)
+        return made
+
+    def _run(self, planned: PlannedStep, made: Mapping[str, Artifact[Any]]) -> Artifact[Any]:
+        """Once for all the plans that have the step."""
+        inputs = {key: made[source] for key, source in planned.inputs.items()}
+        if (work := repr((planned.step, inputs))) not in self._made:
+            folder = Path(self.enter_context(TemporaryDirectory(prefix="plait-plan-")))
             with located(planned.place):
-                type = step.run(
-                    Context(output=folder), **{key: made[s] for key, s in planned.inputs.items()}
-                )
-            made[name] = Artifact(folder, type or planned.check({n: made[n].type for n in sources}))
-    return made
+                type = planned.step.run(Context(output=folder), **inputs)
+            type = type or planned.check({name: each.type for name, each in made.items()})
+            self._made[work] = Artifact(folder, type)
+        return self._made[work]
 
 
 def _length(training: TrainingStep, data: Artifact[Dataset] | None) -> Length | None:
-    """Without the data, it is known for windows of a stream, unless it is given in epochs."""
-    settings, type = training.settings, training.data
-    window = settings.context or training.model.context
-    if data and data.path.exists():
-        return Length.of(settings, open_training(data, window, isolated=settings.isolated))
-    if settings.epochs or not (type.document and window):
-        return None
-    sources = [name for name, each in type.sources.items() if TRAIN in each.splits] or [""]
-    return Length.by_means(settings, "tokens", dict.fromkeys(sources, Fraction(window)), {})
+    files = data if data and data.path.exists() else None
+    return Length.expected(training.settings, training.model.context, training.data, lambda: files)
 
 
 def _is_small(step: LoadData) -> bool:

@@ -16,9 +16,9 @@ from plait.pipelines.artifacts import ArtifactType
 from plait.pipelines.data.types import Dataset
 from plait.pipelines.evaluation.bench import Evaluate
 from plait.pipelines.models.model import Model
-from plait.pipelines.planning.costing.report import assumed_sizes, row_lengths
+from plait.pipelines.planning.costing.report import assumed_sizes
 from plait.pipelines.planning.plan import Plan, PlannedStep
-from plait.pipelines.training.budget import UNKNOWN, Budget, Capacity, in_words
+from plait.pipelines.training.budget import UNKNOWN, Budget, Capacity, in_words, row_lengths
 from plait.pipelines.training.compiling import as_compiled
 from plait.pipelines.training.settings import Training
 

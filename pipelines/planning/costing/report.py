@@ -19,14 +19,12 @@ from plait.ops.types import is_float
 from plait.ops.update import LOSS_COUNT, LOSS_SUM, build_update
 from plait.pipelines.data.types import Dataset
 from plait.pipelines.models.model import Model, assumed_size
-from plait.pipelines.training.budget import UNKNOWN, Budget, Capacity, open_axes, sizes_for
+from plait.pipelines.training.budget import UNKNOWN, Budget, Capacity, row_lengths, sizes_for
 from plait.pipelines.training.compiling import as_compiled
 from plait.pipelines.training.length import Length
 from plait.pipelines.training.packing import training_graph
 from plait.pipelines.training.rated_peaks import model_flops, products_in
 from plait.pipelines.training.settings import Training
-
-_ASSUMED_LENGTH = 16_384
 
 
 @dataclass(frozen=True)
@@ -159,23 +157,6 @@ def assumed_sizes(model: Model) -> dict[str, int]:
     """Likely values of the sizes that only a run can tell."""
     unknown = (n for n, size in model.sizes.items() if not (size or model.spec.settings.get(n)))
     return {name: assumed_size(name, model.tokenizer) for name in unknown}
-
-
-def row_lengths(
-    model: Model, graph: Graph, data: Dataset | None, context: int | None
-) -> tuple[dict[str, int], list[str]]:
-    """The open sizes of a row at their largest, and which of them the real rows may not reach."""
-    context = context or model.context
-    lengths, guessed = {}, []
-    for size, (name, axis) in open_axes(graph).items():
-        if not axis:
-            continue
-        column = data and data.columns.get(model.spec.inputs[name].column or name)
-        known = column.shape[axis - 1] if column and axis <= len(column.shape) else None
-        known = known or (context if not data or data.document else data.pad_to)
-        lengths[size] = known or context or _ASSUMED_LENGTH
-        guessed += [] if known else [size]
-    return lengths, guessed
 
 
 def with_loss(graph: Graph) -> Graph:

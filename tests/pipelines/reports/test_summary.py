@@ -1,6 +1,5 @@
 """Names, descriptions and curves."""
 
-import html
 import re
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 
 from plait.api.composition import App
 from plait.pipelines.planning.plan import compile_plan
-from plait.pipelines.reports.leaderboard import curve, leaderboard_page
+from plait.pipelines.reports.curves import curve
 from plait.pipelines.reports.product import Product
 from plait.pipelines.reports.summary import literal, run_name, sweep_name
 from plait.pipelines.scheduling.sweep import Sweep
@@ -55,9 +54,6 @@ def test_a_sweeps_band_spans_its_seeds(folder):
 
     sweep = Sweep(trials[0].plan, folder, (), trials)
     assert sweep_name(sweep) == "char_lm sweep over path, seed"
-    page = leaderboard_page(sweep, "<script>")
-    assert "<script" not in page
-    assert html.escape("data.path=<script>") in page
 
 
 def test_the_model_that_is_logged_is_the_checkpoint_that_was_scored(folder):

@@ -12,7 +12,8 @@ from plait.api.composition import App
 from plait.cli import main
 from plait.errors import InputError
 from plait.pipelines.planning.manifest import Objective
-from plait.pipelines.reports.leaderboard import curve, leaderboard_page
+from plait.pipelines.reports.curves import charts, curve
+from plait.pipelines.reports.leaderboard import leaderboard_files
 from plait.pipelines.scheduling.comparison import bits_per_loss
 from plait.pipelines.scheduling.in_process import InProcessExecutor
 from plait.pipelines.scheduling.scheduler import Scheduler
@@ -92,7 +93,7 @@ def test_different_data_is_refused_before_training_and_nothing_is_registered(mlf
     grid += ["cluster=none", "data.path=words.txt,other.txt", "tracking.register_as=lm"]
     with pytest.raises(InputError, match=r"words\.txt\] and .* have different validation data"):
         plait.run(grid, multirun=True)
-    (saved,) = (json.loads(path.read_text()) for path in folder.glob("multirun/*/*/result.json"))
+    (saved,) = (json.loads(path.read_text()) for path in folder.glob("outputs/*/*/result.json"))
     assert saved["status"] == "failed" and "different validation data" in saved["refusal"]
     assert [states(trial)["train"] for trial in saved["trials"]] == ["skipped"] * 2
     assert not mlflow.search_registered_models()
@@ -108,7 +109,8 @@ def test_different_data_is_refused_before_training_and_nothing_is_registered(mlf
 )  # fmt: skip
 def test_scores_that_do_not_compare_are_not_ranked(overrides, cause):
     sweep = swept(*WORDS, *overrides.split())
-    assert cause in sweep.refusal.message and cause in leaderboard_page(sweep, "")
+    assert cause in sweep.refusal.message
+    assert cause in leaderboard_files(sweep, "")["leaderboard.html"]
     assert {states(trial)["train"] for trial in sweep.trials} == {"skipped"}
     assert [standing.mean for standing in sweep.ranking()] == [None, None]
 
@@ -176,8 +178,8 @@ def test_curves_across_tokenizers_are_in_bits_per_byte():
     for trial in sweep.trials:
         last = curve([trial], "validation/bits_per_byte")[-1]
         assert last.mean == pytest.approx(trial.result.metrics["validation/bits_per_byte"])
-    charts = re.findall(r"<h2>(.*)</h2>", leaderboard_page(sweep, ""))
-    assert charts == ["validation/bits_per_byte", "train/bits_per_byte"]
+    drawn = {chart.metric for chart in charts(sweep)}
+    assert drawn == {"validation/bits_per_byte", "train/bits_per_byte"}
     assert_directions_are_declared(sweep)
 
 

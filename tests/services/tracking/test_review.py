@@ -288,6 +288,6 @@ def test_the_dashboard_renders_charts_and_pictures(runs, server, page):
     frame = artifact(runs.classifier, "bench/classifier.html", "table.matrix")
     assert tuple(frame.locator("th[scope=row]").all_inner_texts()) == AWKWARD_LABELS
 
-    frame = artifact(runs.sweep, "leaderboard.html", "polyline.curve")
-    assert frame.locator("polyline.curve").count() == frame.locator("polygon.band").count() == 4
-    assert frame.locator("polyline.curve").first.bounding_box()["width"] > 100
+    frame = artifact(runs.sweep, "leaderboard.html", "[id^=curve-]")
+    assert frame.locator("[id^=curve-]").count() == frame.locator("[id^=band-]").count() == 4
+    assert frame.locator("[id^=curve-]").first.bounding_box()["width"] > 100
