@@ -103,3 +103,27 @@ def left_align(ids: Value, mask: Value) -> Aligned:
     real = mask.to("bool")
     order = T.argsort((~real).to("int64"))
     return Aligned(T.take_along(ids, order), T.take_along(real, order))
+
+
+class Unstacked(NamedTuple):
+    """Sequences that stood side by side, each as a row of its own."""
+
+    ids: Value
+    mask: Value
+    rows: Value
+    """[B, K]: where each one went, for `shape.take` to put results side by side again."""
+
+
+@op(
+    "masking.unstack",
+    formula="y[b * K + k, l] = ids[b, l, k], which is real if it is not negative",
+    refs=["numpy.reshape"],
+    example="integers(5, 2, 3, 2) - 1",
+    differentiable=False,
+)
+def unstack(ids: Value) -> Unstacked:
+    """Turns ids [B, L, K], of K sequences that are padded with -1, into ids and a mask [B K, L]."""
+    T.expect_axes(ids, "ids", "B, L, K")
+    batch, length, count = ids.shape
+    flat = ids.swap().reshape(batch * count, length)
+    return Unstacked(T.maximum(flat, 0), flat >= 0, T.arange(batch * count).reshape(batch, count))

@@ -186,3 +186,16 @@ def normalize(
             raise InputError(f"{name} has {len(numbers)} numbers, for {x.shape[1]} channel(s)")
     means, stds = (np.broadcast_to(each, int(x.shape[1]))[:, None, None] for each in (mean, std))
     return T.constant(1 / (white * stds)) * T.to_float(x) - T.constant(means / stds)
+
+
+@op(
+    "math.normalize",
+    formula="x / max(norm(x), eps)",
+    refs=["torch.nn.functional.normalize"],
+    example="normal(2, 3, 4)",
+    numerics="full",
+)
+def unit_length(x: Value, *, eps: PositiveFloat = 1e-12) -> Value:
+    """Scales the last axis to a length of 1."""
+    x = T.to_float(x)
+    return x / T.sqrt(T.maximum((x * x).sum(-1, True), eps**2))

@@ -151,19 +151,25 @@ def adaptive_avg_pool2d(x: Value, *, output_size: Extent) -> Value:
 
 @op(
     "pooling.sequence",
-    formula="x at the first or last position where the mask is true, or its mean over those",
+    formula="x at the first or last position where the mask is true, or its mean or max over those",
     refs=["arXiv:1908.10084"],
     example=[
         "normal(2, 3, 4), np.array([[1, 1, 0], [0, 1, 1]]) > 0",
         "normal(2, 3, 4), np.array([[1, 1, 0], [0, 1, 1]]) > 0, mode='last'",
+        "normal(2, 3, 4), np.array([[1, 1, 0], [0, 1, 1]]) > 0, mode='max'",
         "normal(2, 3, 4), mode='first'",
     ],
 )
 def sequence(
-    x: Value, mask: Value | None = None, *, mode: Literal["mean", "first", "last"] = "mean"
+    x: Value,
+    mask: Value | None = None,
+    *,
+    mode: Literal["mean", "max", "first", "last"] = "mean",
 ) -> Value:
     """One vector for each row of x [B, L, D], from where the mask [B, L] is true."""
     T.expect_axes(x, "x", "B, L, D")
+    if mask is None and mode == "max":
+        return x.max(1)
     if mask is None:
         return x.mean(1) if mode == "mean" else x[:, 0 if mode == "first" else -1]
     T.expect_shape(mask, "mask", x.shape[:2])
@@ -171,5 +177,7 @@ def sequence(
     T.check(real.any(1), "a row of the mask has no real position")
     if mode == "mean":
         return T.where(real[..., None], x, 0).sum(1) / real.sum(1, keepdim=True)
+    if mode == "max":
+        return T.where(real[..., None], x, -math.inf).max(1)
     position = T.argmax(real if mode == "first" else T.cumsum(real))
     return T.take_along(x, position[:, None, None], 1)[:, 0]

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from plait.errors import InputError
 from plait.ops import Init, Size, Value, op, parameter
@@ -51,6 +51,20 @@ def learned(
     table = parameter("weight", (context, x.shape[-1]), init or Init(std=0.02))
     positions = T.arange(x.shape[-2]) if positions is None else positions
     return x + T.take(table, T.checked_index(positions, context, "positions"))
+
+
+@op(
+    "positional.after_padding",
+    formula="padding_id + cumsum(ids != padding_id), and padding_id itself where ids is that",
+    refs=["arXiv:1907.11692"],
+    example="integers(3, 2, 5), padding_id=1",
+    differentiable=False,
+)
+def after_padding(ids: Value, *, padding_id: NonNegativeInt) -> Value:
+    """RoBERTa's positions for ids [B, L]. They start after the pad token's id, and skip padding."""
+    T.expect_axes(ids, "ids", "B, L")
+    real = ~T.equal(ids, padding_id)
+    return T.where(real, T.cumsum(real), 0) + padding_id
 
 
 @op(

@@ -22,10 +22,11 @@ from plait.pipelines.building.from_module import FromModule
 from plait.pipelines.building.locating import Source, locate
 from plait.pipelines.building.overrides import overridden
 from plait.pipelines.context import Context, Setting
-from plait.pipelines.data.task import find_task, has_pairs, task_of, usual_tasks
+from plait.pipelines.data.task import Task, find_task, has_pairs, task_of, usual_tasks
 from plait.pipelines.data.types import LABEL, TARGETS, TOKEN_TYPES, TOKENS, Dataset, Tokenizer
 from plait.pipelines.files import files_among
 from plait.pipelines.huggingface.from_pretrained import Pretrained, is_pretrained
+from plait.pipelines.huggingface.sentence_transformers import MODULES_FILE
 from plait.pipelines.models.edits.rewrites import Blend
 from plait.pipelines.models.folder import write_model
 from plait.pipelines.models.heads import head_nodes
@@ -36,6 +37,7 @@ from plait.pipelines.models.tensors import listed
 from plait.pipelines.models.trained_on import inherit
 from plait.pipelines.models.weights import as_base
 from plait.pipelines.step import Step, step
+from plait.pipelines.tasks.embed import Embed
 from plait.pipelines.tokenization.codec import Codec
 
 
@@ -151,7 +153,9 @@ class Build(Step):
         return model
 
     def _imported(self, source: Source, tokenizer: Tokenizer | None, data: Dataset | None) -> Model:
-        new_head = bool(data and task_of(data).head) and not self.as_trained
+        task = task_of(data) if data else Task()
+        pools_as_told = isinstance(task, Embed) and MODULES_FILE in source.repository.files
+        new_head = bool(task.head) and not (self.as_trained or pools_as_told)
         model = self._for_data(source.model(new_head=new_head), data)
         if tokenizer and model.tokenizer and tokenizer.digest != model.tokenizer.digest:
             raise InputError(

@@ -18,6 +18,10 @@ from plait.pipelines.building.build import Build
 from plait.pipelines.context import Context, Setting
 from plait.pipelines.data import hub
 from plait.pipelines.files import files_among
+from plait.pipelines.huggingface.configs import CONFIG_FILE
+from plait.pipelines.huggingface.families import FAMILIES
+from plait.pipelines.huggingface.heads import labels_of, unnamed
+from plait.pipelines.huggingface.weights import under_our_names
 from plait.pipelines.models.edits.editing import Edited, checked, store
 from plait.pipelines.models.folder import MODEL_FILE, WEIGHTS_FILE, open_model, weights_of
 from plait.pipelines.models.heads import HEAD
@@ -32,9 +36,12 @@ from plait.pipelines.store.run_index import model_folder
 
 @step("model.load")
 class Load(Step):
-    """Bind a file's tensors to a model's parameters by name. Without a model, import one."""
+    """Bind a file's tensors to a model's parameters by name. Without a model, import one.
 
-    version = 2
+    Beside a config.json of a family that Plait knows, transformers' names are understood.
+    """
+
+    version = 3
     runs = ("source",)
 
     source: str
@@ -48,7 +55,7 @@ class Load(Step):
         if "model" not in inputs:
             return self._import().identity(inputs)
         repository, file = self._locate()
-        contents = repository.identity(_tensor_files(repository, file))
+        contents = repository.identity([*_tensor_files(repository, file), CONFIG_FILE])
         return {**self.model_dump(mode="json", exclude={"revision"}), "source": contents}
 
     def reads(self) -> list[Path]:
@@ -56,7 +63,9 @@ class Load(Step):
         if path.is_dir() and self.file == WEIGHTS_FILE:  # Without `model`, it imports all of it.
             return Build(source=self.source).reads()
         folder = path.parent if path.is_file() else path
-        return files_among(folder, files_with_index(*self._locate())) if path.exists() else []
+        if not path.exists():
+            return []
+        return files_among(folder, [*files_with_index(*self._locate()), CONFIG_FILE])
 
     def check(self, setting: Setting, model: Model | None = None) -> Model:
         if model is None:
@@ -64,13 +73,13 @@ class Load(Step):
         repository, file = self._locate()
         _tensor_files(repository, file)
         if repository.commit is None:  # A hub's weights are not downloaded for a check.
-            self._bind(model, self._tensors())
+            self._bind(model, self._tensors(model))
         return checked(model)
 
     def run(self, context: Context, model: Artifact[Model] | None = None) -> Model:
         if model is None:
             return self._import().run(context)
-        tensors, arrays = self._tensors(), weights_of(model)
+        tensors, arrays = self._tensors(model.type), weights_of(model)
         bound = self._bind(model.type, tensors)
         if kept := [name for name in arrays if name not in bound]:
             context.note(f"not in the file, and left as they were: {listed(kept)}")
@@ -95,12 +104,21 @@ class Load(Step):
             return hub.resolve(str(path.absolute().parent)), path.name
         return hub.resolve(model_folder(self.source), self.revision), self.file
 
-    def _tensors(self) -> Mapping[str, Weight]:
+    def _tensors(self, model: Model) -> Mapping[str, Weight]:
         repository, file = self._locate()
         if _is_plaits(repository, file):
             return Saved(repository, in_store=model_folder(self.source) != self.source).tensors()
         verify(Path(repository.name), [file] if repository.commit is None else [])
-        return Tensors(repository, file)
+        stored = Tensors(repository, file)
+        if not (family := FAMILIES.get(str(repository.read_json(CONFIG_FILE).get("model_type")))):
+            return stored
+        # `rename` has the first say, and the family's names are for what it leaves.
+        graph = model.graph(training=True)
+        own = {n: stored[n] for n in stored if n in graph.variables or renamed(n, self.rename)}
+        taken = {renamed(name, self.rename) or name for name in own}
+        wanted = [name for name in graph.variables if name not in taken]
+        rest = {name: stored[name] for name in stored if name not in own}
+        return own | under_our_names(family, graph, rest, wanted)
 
     def _bind(self, model: Model, tensors: Mapping[str, Weight]) -> dict[str, str]:
         """The file's name for each variable that it has."""
@@ -132,13 +150,19 @@ class Load(Step):
             self._check_classes(model.labels)
         return bound
 
+    @property
+    def _renames_head(self) -> bool:
+        return any(covers(HEAD, scope) for scope in self.rename.values())
+
     def _check_classes(self, labels: tuple[str, ...]) -> None:
         """A head's rows are bound by position, so they must be for the same classes in order."""
         repository, _ = self._locate()
-        if MODEL_FILE not in repository.files:
-            return
-        theirs = open_model(repository.fetch(MODEL_FILE).parent).type.labels
-        if theirs and theirs != labels:
+        config, theirs = repository.read_json(CONFIG_FILE), None
+        if MODEL_FILE in repository.files:
+            theirs = open_model(repository.fetch(MODEL_FILE).parent).type.labels
+        elif "id2label" in config and not self._renames_head:
+            theirs = labels_of(config)
+        if theirs and theirs not in (labels, unnamed(len(labels))):
             raise InputError(
                 f"the head of {self.source} is for the classes {list(theirs[:20])}, but the "
                 f"model's are {list(labels[:20])}",

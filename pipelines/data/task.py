@@ -57,6 +57,9 @@ class Encoder(Protocol):
     def inputs(self, texts: Sequence[str | Sequence[str]]) -> list[Encoded]:
         """`tokens` of texts that the model only reads. A pair also gives `token_types`."""
 
+    def side_by_side(self, rows: Sequence[Sequence[str]]) -> list[Encoded]:
+        """`tokens` [time, texts] of texts that are read apart, each padded with -1."""
+
     def words(self, sentences: Sequence[Sequence[str]]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each one's tokens, and for each token the number of the word that it starts, or -1."""
 

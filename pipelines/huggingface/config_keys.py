@@ -19,12 +19,14 @@ _IN_NO_FAMILY = {
     "add_cross_attention": False,
     "is_encoder_decoder": False,
     "tie_encoder_decoder": False,
+    "token_classification_bias": True,
 }
 _HARMLESS = (
     # Where it came from, and what other programs make of it.
     "_name_or_path", "name_or_path", "_commit_hash", "_from_model_config", "transformers_version",
     "transformers.js_config", "unsloth_version", "unsloth_fixed", "finetuning_task",
-    "task_specific_params", "tokenizer_class", "prefix",
+    "task_specific_params", "tokenizer_class", "prefix", "sentence_transformers",
+    "sbert_ce_default_activation_function",
     # What `id2label` or the tokenizer says too.
     "label2id", "_num_labels", "bos_token_id", "pad_token_id", "sep_token_id", "cls_token_id",
     "unk_token_id", "mask_token_id", "decoder_start_token_id",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,16 +11,16 @@ from plait.ops.expressions import resolve
 from plait.ops.schema import validate
 from plait.ops.spec import ModelSpec, merged
 from plait.pipelines.data.hub import Repository
-from plait.pipelines.data.task import find_task
 from plait.pipelines.huggingface.config_keys import as_list, checked, not_implemented
 from plait.pipelines.huggingface.families import FAMILIES
 from plait.pipelines.huggingface.families.family import ConfigKey, Family
+from plait.pipelines.huggingface.heads import head_fields, refuse_other_heads, with_named_head
 from plait.pipelines.huggingface.image_processor import PROCESSOR_FILE, with_processor
+from plait.pipelines.models.heads import POOLER
 from plait.pipelines.models.model import Lineage, Model
 from plait.pipelines.models.templates import template, up_to
 
 CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
-_MAX_LABELS = 1_000_000
 
 _TANH_GELU = {"op": "activation.gelu", "config": {"approximate": "tanh"}}
 _ACTIVATIONS = {
@@ -60,9 +59,8 @@ def model_from_config(config: Mapping[str, Any], *, new_head: bool = False) -> M
     """With `new_head`, the config may name a head that is not implemented."""
     family = _family(config)
     if not new_head:
-        _refuse_other_heads(config, family)
+        refuse_other_heads(config, family)
     config = checked(config, family)
-    labels = _labels(config, family)
 
     settings = dict(family.constants)
     for setting, key in family.settings.items():
@@ -81,8 +79,8 @@ def model_from_config(config: Mapping[str, Any], *, new_head: bool = False) -> M
     for setting, value in settings.items():  # So that `model.dropout` reaches all that equal it.
         if setting.endswith("_dropout") and value == settings.get("dropout"):
             settings[setting] = "$dropout"
-    if "pooler" in family.classifier:
-        settings["pooler"] = new_head or labels is not None
+    if POOLER in family.classifier and POOLER not in family.names:
+        settings[POOLER] = None  # Until a head reads it.
 
     spec = validate(ModelSpec, merged(template(family.template), settings))
     if family.image_processor:  # Its template comes with a head.
@@ -92,8 +90,12 @@ def model_from_config(config: Mapping[str, Any], *, new_head: bool = False) -> M
     dtype = config.get("dtype", config.get("torch_dtype"))
     stored_as = dtype if dtype in ("bfloat16", "float16") else None
     model = Model(spec=spec, task=task, lineage=lineage, stored_as=stored_as)
-    classifies = find_task("classify_images" if family.image_processor else "classify")
-    return model.with_head(classifies).with_labels(labels) if labels else model
+    try:
+        return with_named_head(model, config, family)
+    except InputError:
+        if new_head:
+            return model
+        raise
 
 
 def stop_ids(config: Mapping[str, Any]) -> tuple[int, ...]:
@@ -102,12 +104,7 @@ def stop_ids(config: Mapping[str, Any]) -> tuple[int, ...]:
 
 def config_of(model: Model, family: Family) -> dict[str, Any]:
     """The nearest that `family` has to the model. Only its graph can tell if they are the same."""
-    ending = _classifies(family) if model.labels else family.language_model or "Model"
-    config: dict[str, Any] = {
-        "architectures": [family.title + ending],
-        "model_type": family.model_type,
-        "dtype": "float32",
-    }
+    config = {**head_fields(model, family), "model_type": family.model_type, "dtype": "float32"}
     settings = model.settings()
     for setting, key in family.settings.items():
         if setting in settings:
@@ -121,9 +118,6 @@ def config_of(model: Model, family: Family) -> dict[str, Any]:
         )
     if "balance" in family.settings:
         config["router_aux_loss_coef"] /= config["num_experts_per_tok"]
-    if model.labels:
-        config["id2label"] = {str(index): label for index, label in enumerate(model.labels)}
-        config["label2id"] = {label: index for index, label in enumerate(model.labels)}
     return config
 
 
@@ -137,46 +131,8 @@ def _family(config: Mapping[str, Any]) -> Family:
     return FAMILIES[kind]
 
 
-def _classifies(family: Family) -> str:
-    return "ForImageClassification" if family.image_processor else "ForSequenceClassification"
-
-
 def _may_be_null(setting: str, key: ConfigKey) -> bool:
     return key.default is None or setting in ("kv_heads", "window")
-
-
-def _refuse_other_heads(config: Mapping[str, Any], family: Family) -> None:
-    endings = ("Model", _classifies(family), family.language_model, *family.pretraining)
-    known = [family.title + ending for ending in endings if ending]
-    for name in as_list(config.get("architectures") or []):
-        # Early conversions of Llama spell it LLaMA.
-        if str(name).lower() not in map(str.lower, known):
-            raise InputError(
-                f"architectures names {name}, whose head is not implemented",
-                hint=f"these are: {', '.join(known)}. To train a new head on this body, give "
-                "labelled data to experiment=classify",
-            )
-
-
-def _labels(config: Mapping[str, Any], family: Family) -> tuple[str, ...] | None:
-    classes = as_list(config.get("architectures"))
-    if not any(str(name).endswith(_classifies(family)) for name in classes):
-        return None
-    if config.get("problem_type") not in (None, "single_label_classification"):
-        raise not_implemented("problem_type", config["problem_type"], "a row has one class")
-    named = config.get("id2label")
-    count = len(named) if isinstance(named, dict) else config.get("num_labels", 2)
-    if not (isinstance(count, int) and 2 <= count <= _MAX_LABELS):
-        raise not_implemented("num_labels", count, f"a classifier has 2 to {_MAX_LABELS:,}")
-    if not isinstance(named, dict):
-        return tuple(f"LABEL_{index}" for index in range(count))
-    labels = tuple(str(named[str(index)]) for index in range(count) if str(index) in named)
-    # ImageNet has two classes named "crane": a bird and a machine.
-    uses = Counter(labels)
-    labels = tuple(f"{name} ({n})" if uses[name] > 1 else name for n, name in enumerate(labels))
-    if len(set(labels)) != count:
-        raise InputError("id2label must give each number from 0 a name of its own")
-    return labels
 
 
 def _to_setting(setting: str, name: str, value: Any) -> Any:

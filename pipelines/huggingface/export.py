@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,8 +29,10 @@ from plait.pipelines.huggingface.configs import (
 )
 from plait.pipelines.huggingface.families import FAMILIES
 from plait.pipelines.huggingface.families.family import Family
+from plait.pipelines.huggingface.heads import head_kind
 from plait.pipelines.huggingface.image_processor import PROCESSOR_FILE, processor_of, with_processor
 from plait.pipelines.huggingface.published import Published
+from plait.pipelines.huggingface.sentence_transformers import module_files
 from plait.pipelines.huggingface.tokenizer import exported_codec, with_own_padding
 from plait.pipelines.huggingface.weights import at_most_single, their_name, to_checkpoint
 from plait.pipelines.models.edits.rewrites import LowRank
@@ -46,6 +49,7 @@ from plait.pipelines.tokenization.codec import Codec
 BASE_FOLDER = "base"
 _EMBEDDING = "embed.weight"
 _PEFT_PREFIX = "base_model.model."
+_PEFT_TASKS = {None: "CAUSAL_LM", "tag": "TOKEN_CLS"}
 
 
 def export_model(source: Saved | Published, folder: Path) -> None:
@@ -89,6 +93,8 @@ def export_adapter(source: Saved | Published, folder: Path, final: Path) -> None
     family, graph = _family(twin), twin.graph()
     if family.image_processor:  # transformers renames their layers as it loads them.
         raise InputError(f"no adapter is written for {family.title}", hint="export it merged")
+    if (kind := head_kind(twin)) == "embed":
+        raise InputError("no adapter is written for an embedding model", hint="export it merged")
 
     stored: Weights = {}
     ranks, alphas = {}, {}
@@ -98,10 +104,12 @@ def export_adapter(source: Saved | Published, folder: Path, final: Path) -> None
         module = their_name(family, graph, path)
         stored |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
         ranks[module], alphas[module] = len(a), scale * len(a)
-    heads = [scope for scope in (POOLER, HEAD) if model.labels and scope in graph.sites]
+    heads = [scope for scope in (POOLER, HEAD) if kind and scope in graph.sites]
     saved = [their_name(family, graph, scope) for scope in heads]
     if both := ranks.keys() & saved:
         raise InputError(f"PEFT cannot both adapt and save {min(both)}", hint="export it merged")
+    # PEFT saves `classifier` whole, and RoBERTa's is two layers.
+    saved = list(dict.fromkeys(re.sub(r"^classifier\..*", "classifier", name) for name in saved))
     trained = {name: arrays[name] for name in graph.parameters if name.split(".")[0] in heads}
     stored |= to_checkpoint(family, graph, trained)
 
@@ -118,7 +126,7 @@ def export_adapter(source: Saved | Published, folder: Path, final: Path) -> None
     rank, alpha = next(zip(ranks.values(), alphas.values(), strict=True))
     config = {
         "peft_type": "LORA",
-        "task_type": "SEQ_CLS" if model.labels else "CAUSAL_LM" if family.language_model else None,
+        "task_type": _PEFT_TASKS.get(kind, "SEQ_CLS") if kind or family.language_model else None,
         "base_model_name_or_path": base,
         "revision": revision,
         "target_modules": list(ranks),
@@ -139,6 +147,7 @@ def export_adapter(source: Saved | Published, folder: Path, final: Path) -> None
 
 def _twin(model: Model) -> Model:
     """The model as it would be imported again, if some family computes just what it does."""
+    model = model.for_pairs(pairs=False)  # transformers' models take either.
     own = model.lineage.family if model.lineage else None
     for family in sorted(FAMILIES.values(), key=lambda family: family.model_type != own):
         if not family.settings.keys() - {"head_dropout"} <= model.spec.settings.keys():
@@ -152,6 +161,10 @@ def _twin(model: Model) -> Model:
         twin = model_from_config(config)
         if family.image_processor:
             twin = with_processor(twin, family, processor_of(model))
+        if head_kind(model) == "embed":
+            twin = twin.with_head(find_task("embed"))
+            pooling = {name: model.spec.settings.get(name) for name in ("pooling", "normalize")}
+            twin = twin.model_copy(update={"spec": amended(twin.spec, pooling)})
         if _computation(twin) == _computation(biased):
             lineage = model.lineage or twin.lineage
             assert lineage
@@ -168,9 +181,8 @@ def _twin(model: Model) -> Model:
 def _computation(model: Model) -> str:
     """A digest of what it computes in evaluation, however it started and was trained."""
     graph = model.graph(rewrites=[_plain_attention])
-    graph = select(
-        graph, [name for name in ("logits", "hidden", "pooled") if name in graph.outputs]
-    )
+    results = ("logits", "hidden", "pooled", "embedding")
+    graph = select(graph, [name for name in results if name in graph.outputs])
     parameters = {n: replace(v, init=ZEROS, trainable=True) for n, v in graph.parameters.items()}
     return fingerprint(replace(graph, parameters=parameters, checks=()))
 
@@ -193,10 +205,11 @@ def _is_as_imported(twin: Model, arrays: Weights) -> bool:
     base = Published(hub.resolve(lineage.source, lineage.commit or "main"))
     model = base.model(new_head=twin.has_head)
     if twin.has_head:
-        model = model.with_head(find_task(twin.task)).with_labels(twin.labels)
+        model = model.with_head(find_task(twin.task))
+        model = model.with_labels(twin.labels) if twin.labels else model
     if _computation(model) != _computation(twin):
         return False
-    theirs = base.weights(model, head=not twin.labels)
+    theirs = base.weights(model, head=not twin.has_head)
     return all(
         n in theirs and np.array_equal(widened(arrays[n]), widened(theirs[n]))
         for n in arrays.keys() & model.graph().parameters
@@ -205,7 +218,8 @@ def _is_as_imported(twin: Model, arrays: Weights) -> bool:
 
 def _pools_last(twin: Model) -> bool:
     """transformers classifies with a decoder from the last token that is not its pad token."""
-    return bool(twin.labels and _family(twin).language_model)
+    pools = head_kind(twin) not in (None, "tag", "embed")
+    return pools and bool(_family(twin).language_model)
 
 
 def _write_model(folder: Path, twin: Model, arrays: Weights, codec: Codec | None) -> Codec | None:
@@ -223,12 +237,17 @@ def _write_model(folder: Path, twin: Model, arrays: Weights, codec: Codec | None
     _write_shards(folder, to_checkpoint(family, graph, whole))
     if family.image_processor:
         _write_json(folder / PROCESSOR_FILE, processor_of(twin))
-    tokens = {f"{role}_token_id": codec and codec.special(role) for role in ("bos", "pad")}
-    eos = stops if len(stops) > 1 else next(iter(stops), None)
-    _write_json(folder / CONFIG_FILE, config_of(twin, family) | tokens | {"eos_token_id": eos})
-    if twin.lineage and twin.lineage.generation and not twin.labels:
-        settings = twin.lineage.generation | tokens | {"eos_token_id": eos}
-        _write_json(folder / GENERATION_FILE, settings)
+    tokens: dict[str, Any] = {f"{r}_token_id": codec and codec.special(r) for r in ("bos", "pad")}
+    tokens["eos_token_id"] = stops if len(stops) > 1 else next(iter(stops), None)
+    # RoBERTa's pad token is part of its maths, and so is the config's and not the tokenizer's.
+    files = {CONFIG_FILE: tokens | config_of(twin, family)}
+    if head_kind(twin) == "embed":
+        files |= module_files(twin)
+    elif twin.lineage and twin.lineage.generation and not head_kind(twin):
+        files[GENERATION_FILE] = twin.lineage.generation | tokens
+    for name, contents in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        _write_json(folder / name, contents)
     if codec:
         codec.save(folder)
     return codec
@@ -265,5 +284,5 @@ def _write_tensors(path: Path, arrays: Weights, prefix: str = "") -> None:
     write_tensors(path, laid_out, {"format": "pt"})
 
 
-def _write_json(path: Path, fields: dict[str, Any]) -> None:
+def _write_json(path: Path, fields: object) -> None:
     path.write_text(json.dumps(fields, indent=2) + "\n", "utf-8")

@@ -13,6 +13,7 @@ from plait.pipelines.huggingface.configs import GENERATION_FILE, read_model, sto
 from plait.pipelines.huggingface.families import FAMILIES
 from plait.pipelines.huggingface.generation_config import own_settings
 from plait.pipelines.huggingface.image_processor import PROCESSOR_FILE
+from plait.pipelines.huggingface.sentence_transformers import FILES, MODULES_FILE, as_embedder
 from plait.pipelines.huggingface.weights import from_checkpoint
 from plait.pipelines.models.heads import head_nodes
 from plait.pipelines.models.model import Lineage, Model
@@ -42,6 +43,8 @@ class Published:
             source=repository.name if repository.commit else str(Path(repository.name).resolve()),
             commit=repository.commit,
         )
+        if MODULES_FILE in repository.files and not (new_head or model.has_head):
+            model = as_embedder(model, repository, self.codec)
         tokenizer = self.codec.type if self.codec else None
         return model.model_copy(update={"lineage": lineage, "tokenizer": tokenizer})
 
@@ -62,5 +65,5 @@ class Published:
         return load_codec(self.repository) if has_tokenizer(self.repository) else None
 
     def files(self) -> list[str]:
-        settings = (GENERATION_FILE, PROCESSOR_FILE, "tokenizer.json", *COMPANIONS)
+        settings = (GENERATION_FILE, PROCESSOR_FILE, "tokenizer.json", *COMPANIONS, *FILES)
         return [*files_with_index(self.repository), *settings]

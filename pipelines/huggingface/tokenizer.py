@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import tokenizers
-from tokenizers import pre_tokenizers, processors
+from tokenizers import normalizers, pre_tokenizers, processors
 
+from plait.pipelines.huggingface.heads import head_kind
 from plait.pipelines.models.model import Model
 from plait.pipelines.tokenization.codec import Codec
 from plait.pipelines.tokenization.examples import ends_of
@@ -18,6 +19,8 @@ _STALE = ("auto_map", "add_bos_token", "add_eos_token", "added_tokens_decoder")
 
 
 def exported_codec(model: Model, codec: Codec) -> Codec:
+    if head_kind(model) == "tag" and codec.word_start:
+        codec = _spacing_words(codec)
     framing, family = model.framing, model.lineage.family if model.lineage else None
     config = {key: value for key, value in codec.config.items() if key not in _STALE}
     # The general class takes tokenizer.json as it is; a family's own may rebuild it.
@@ -32,9 +35,9 @@ def exported_codec(model: Model, codec: Codec) -> Codec:
         config["pad_token"] = config["eos_token"]
     if model.context:
         config["model_max_length"] = model.context
-    if model.labels:
+    if head_kind(model):
         config["padding_side"] = "right"
-    if model.labels and framing.truncate:
+    if head_kind(model) and framing.truncate:
         config |= {"model_max_length": framing.max_length, "truncation_side": framing.truncate_side}
     if template := _template(model, codec):
         config["chat_template"] = template
@@ -46,6 +49,19 @@ def with_own_padding(codec: Codec) -> Codec:
     pipeline = tokenizers.Tokenizer.from_str(codec.pipeline.to_str())
     pipeline.add_special_tokens([PADDING])
     return Codec(pipeline, {**codec.config, "pad_token": PADDING})
+
+
+def _spacing_words(codec: Codec) -> Codec:
+    """So that `is_split_into_words` gives each word the space in front that it was trained with."""
+    pipeline = tokenizers.Tokenizer.from_str(codec.pipeline.to_str())
+    splitter = pipeline.pre_tokenizer
+    if isinstance(splitter, pre_tokenizers.ByteLevel):
+        splitter.add_prefix_space = True
+    else:
+        pipeline.normalizer = normalizers.Sequence(
+            [*filter(None, [pipeline.normalizer]), normalizers.Prepend(" ")]
+        )
+    return Codec(pipeline, codec.config)
 
 
 def _template(model: Model, codec: Codec) -> Any:
@@ -67,16 +83,23 @@ def _framed(model: Model, codec: Codec) -> tokenizers.Tokenizer:
     """A language model's texts are prompts, so no end token is added to them."""
     framing = model.framing.model_copy(update={"chat": False})
     before, after = ends_of(framing, codec)
-    if not model.labels:
+    if not head_kind(model):
         after = codec.frame[1] if framing.add_special_tokens else []
     if (before, after) == codec.frame:
         return codec.pipeline
     pipeline = tokenizers.Tokenizer.from_str(codec.pipeline.to_str())
-    names = {index: f"token{index}" for index in (*before, *after)}
-    start, end = ([names[index] for index in ids] for ids in (before, after))
+    between, (first, *types, second) = codec.pair_frame
+    if not framing.add_special_tokens:
+        between = []
+    names = {index: f"token{index}" for index in (*before, *between, *after)}
+    start, middle, end = ([names[index] for index in ids] for ids in (before, between, after))
     pipeline.post_processor = processors.TemplateProcessing(
         single=[*start, "$A", *end],
-        pair=[*start, "$A", *end, "$B:1", *end],
+        pair=[
+            *(f"{piece}:{first}" for piece in (*start, "$A")),
+            *(f"{piece}:{type}" for piece, type in zip(middle, types, strict=False)),
+            *(f"{piece}:{second}" for piece in ("$B", *end)),
+        ],
         special_tokens=[
             {"id": name, "ids": [index], "tokens": [pipeline.id_to_token(index)]}
             for index, name in names.items()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from functools import partial
 
 import numpy as np
@@ -13,7 +13,7 @@ from plait.ops.graph import Graph
 from plait.ops.lazy import Derived, Weight, Weights, is_half, rows_of, widened
 from plait.ops.sizes import show
 from plait.ops.types import is_float
-from plait.pipelines.data.types import TARGETS
+from plait.pipelines.data.types import TAG_IDS, TARGETS
 from plait.pipelines.huggingface.families.family import Family
 from plait.pipelines.models.heads import HEAD, POOLER
 from plait.pipelines.models.tensors import listed, renamed
@@ -28,15 +28,18 @@ _BUFFERS = re.compile(
 _PRETRAINING = re.compile(
     r"(cls\.(predictions|seq_relationship)|vocab_(transform|layer_norm|projector)|pooler)\..*"
 )
-"""The heads that BERT, DistilBERT and ViT were pretrained with."""
+"""The heads that the encoders were pretrained with."""
 
 
 def their_name(family: Family, graph: Graph, name: str) -> str:
     """What transformers calls one of the graph's parameters or layers."""
-    heads = {HEAD: _LM_HEAD} if TARGETS in graph.inputs else family.classifier
-    body = f"{family.body}." if HEAD in graph.sites else ""
-    numbered = family.renumber(graph, name) if family.renumber else name
-    return renamed(name, heads) or f"{body}{renamed(numbered, family.names)}"
+    heads = family.classifier
+    if TARGETS in graph.inputs or TAG_IDS in graph.inputs:
+        heads = {HEAD: _LM_HEAD if TARGETS in graph.inputs else family.tagger}
+    in_body = renamed(family.renumber(graph, name) if family.renumber else name, family.names)
+    if HEAD not in graph.sites and in_body:  # RoBERTa has one pooler with a head, and one without.
+        return in_body
+    return renamed(name, heads) or f"{family.body}.{in_body}"
 
 
 def to_checkpoint(family: Family, graph: Graph, arrays: Weights) -> Weights:
@@ -68,36 +71,24 @@ def from_checkpoint(
     The nodes of a `new` head are not read. The pooler may be absent, unless a stored head reads
     it. Another head is refused, unless it served only for pretraining or a new one replaces it.
     """
-    unread = {_usual(family, name): name for name in stored if not _BUFFERS.fullmatch(name)}
     keeps_head = HEAD in graph.sites and not new
-    arrays, absent = {}, []
-    for name, variable in graph.variables.items():
-        scope = name.split(".")[0]
-        if scope in new:
-            continue
-        theirs = _usual(family, their_name(family, graph, name))
-        experts = range(int(variable.value.shape[0]) if _EXPERT in theirs else 1)
-        parts = [part.replace(_EXPERT, str(n)) for part in _unfused(theirs) for n in experts]
-        if lacking := [part for part in parts if part not in unread]:
-            absent += [] if scope == POOLER and not keeps_head else lacking
-            continue
-        found = [_floats(stored, unread.pop(part)) for part in parts]
-        array = _joined(family, name, theirs, found)
-        if array.shape != variable.value.shape:
-            raise InputError(
-                f"{theirs} is {show(array.shape)}, but the config implies "
-                f"{show(variable.value.shape)}"
-            )
-        arrays[name] = array
-    if absent:
+    wanted = [name for name in graph.variables if name.split(".")[0] not in new]
+    arrays, lacking, unread = _matched(family, graph, stored, wanted)
+    for name, array in arrays.items():
+        if array.shape != (shape := graph.variables[name].value.shape):
+            theirs = _usual(family, their_name(family, graph, name))
+            found = f"{theirs} is {show(array.shape)}"
+            raise InputError(f"{found}, but the config implies {show(shape)}")
+    needed = (name for name in lacking if keeps_head or name.split(".")[0] != POOLER)
+    if absent := [part for name in needed for part in lacking[name]]:
         raise InputError(f"the weights lack {listed(absent)}")
     if keeps_head and (copy := unread.pop(f"{_LM_HEAD}.weight", None)):
         _check_tied(stored[copy], arrays["embed.weight"])
-    scopes = [theirs for ours, theirs in family.names.items() if not (new and ours == POOLER)]
+    scopes = [theirs for ours, theirs in family.names.items() if ours != POOLER]
     body = tuple(f"{scope.split('.')[0]}." for scope in scopes)
     if stray := [name for usual, name in unread.items() if usual.startswith(body)]:
         raise InputError(f"the config has no place for the weights {listed(stray)}")
-    other = [name for usual, name in unread.items() if not _PRETRAINING.fullmatch(usual)]
+    other = [name for usual, name in unread.items() if not _served_pretraining(family, usual)]
     if other and not new:
         raise InputError(
             f"the weights {listed(other)} belong to a head that config.json does not name",
@@ -105,6 +96,44 @@ def from_checkpoint(
             "labelled data to experiment=classify",
         )
     return arrays, list(unread.values())
+
+
+def under_our_names(
+    family: Family, graph: Graph, stored: Mapping[str, Weight], wanted: Iterable[str]
+) -> Weights:
+    """For any graph: those of `wanted` that are stored, and what is left under its own names.
+
+    What served only for pretraining is left out, and so is a copy of a tied head.
+    """
+    arrays, _, unread = _matched(family, graph, stored, wanted)
+    if TARGETS in graph.inputs and "embed.weight" in arrays and f"{_LM_HEAD}.weight" in unread:
+        _check_tied(stored[unread.pop(f"{_LM_HEAD}.weight")], arrays["embed.weight"])
+    left = (name for usual, name in unread.items() if not _served_pretraining(family, usual))
+    return arrays | {name: stored[name] for name in left}
+
+
+def _matched(
+    family: Family, graph: Graph, stored: Mapping[str, Weight], wanted: Iterable[str]
+) -> tuple[Weights, dict[str, list[str]], dict[str, str]]:
+    """The variables that are stored, the tensors that the others lack, and those left unread."""
+    unread = {_usual(family, name): name for name in stored if not _BUFFERS.fullmatch(name)}
+    arrays, lacking = {}, {}
+    for name in wanted:
+        theirs = _usual(family, their_name(family, graph, name))
+        experts = range(int(graph.variables[name].value.shape[0]) if _EXPERT in theirs else 1)
+        parts = [part.replace(_EXPERT, str(n)) for part in _unfused(theirs) for n in experts]
+        if absent := [part for part in parts if part not in unread]:
+            lacking[name] = absent
+        else:
+            found = [_floats(stored, unread.pop(part)) for part in parts]
+            arrays[name] = _joined(family, name, theirs, found)
+    return arrays, lacking, unread
+
+
+def _served_pretraining(family: Family, name: str) -> bool:
+    """RoBERTa's head has the name of a decoder's, whose every tensor counts."""
+    of_masked_words = name.startswith(f"{_LM_HEAD}.") and not family.language_model
+    return of_masked_words or bool(_PRETRAINING.fullmatch(name))
 
 
 def _usual(family: Family, name: str) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from plait.errors import InputError
 from plait.ops.types import IGNORED
 from plait.pipelines.data.task import Cells, Encoded, Encoder, LoadedModel, PerToken, Task, task
+from plait.pipelines.data.types import TAG_IDS
 
 _ENOUGH_TO_TELL = 50
 
@@ -19,7 +20,7 @@ class Tag(Task):
     """A word's tag is told from its first token, and its other tokens are not scored."""
 
     given, answers = {"words": Task.WORDS}, {"tags": Task.TAGS}
-    columns = {"tokens": PerToken(), "tag_ids": PerToken(pad=IGNORED)}
+    columns = {"tokens": PerToken(), TAG_IDS: PerToken(pad=IGNORED)}
     head = """
     std: 0.02
     head_dropout: $dropout
@@ -68,4 +69,4 @@ class Tag(Task):
             tags = (
                 [numbers[tag] for tag in row["tags"]] if "tags" in row else [0] * len(row["words"])
             )
-            yield {"tokens": tokens, "tag_ids": np.array([*tags, IGNORED])[starts]}
+            yield {"tokens": tokens, TAG_IDS: np.array([*tags, IGNORED])[starts]}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from itertools import accumulate, compress, islice, takewhile
+from itertools import accumulate, compress, islice, takewhile, zip_longest
 
 import numpy as np
 
@@ -75,9 +75,18 @@ class RowEncoder:
         parts = [[text] if isinstance(text, str) else text for text in texts]
         ids = iter(self.codec.encode([text for row in parts for text in row]))
         return [
-            self._single(next(ids)) if len(row) == 1 else self._pair(*islice(ids, len(row)))
-            for row in parts
+            {TOKENS: self._single(*own)} if len(own) == 1 else self._pair(*own)
+            for own in (list(islice(ids, len(row))) for row in parts)
         ]
+
+    def side_by_side(self, rows: Sequence[Sequence[str]]) -> list[Encoded]:
+        ids, found = iter(self.codec.encode([text for row in rows for text in row])), []
+        for row in rows:
+            cut_before = self.tally["too_long"]
+            texts = [self._single(next(ids)) for _ in row]
+            self.tally["too_long"] = min(self.tally["too_long"], cut_before + 1)  # It counts rows.
+            found.append(np.array(list(zip_longest(*texts, fillvalue=-1))))
+        return [{TOKENS: tokens} for tokens in found]
 
     def words(self, sentences: Sequence[Sequence[str]]) -> list[tuple[np.ndarray, np.ndarray]]:
         before, after = self._ends
@@ -118,10 +127,10 @@ class RowEncoder:
     def _ends(self) -> tuple[list[int], list[int]]:
         return ends_of(self.framing, self.codec)
 
-    def _single(self, ids: list[int]) -> Encoded:
+    def _single(self, ids: list[int]) -> np.ndarray:
         before, after = self._ends
         kept, _ = self._cut(ids, len(before) + len(ids) + len(after))
-        return {TOKENS: _not_empty([*before, *ids[kept], *after])}
+        return _not_empty([*before, *ids[kept], *after])
 
     def _pair(self, first: list[int], second: list[int]) -> Encoded:
         """Too long a pair loses tokens from the longer text first, as in transformers."""

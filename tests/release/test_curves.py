@@ -8,7 +8,7 @@ import pytest
 from tests.release.curves import EXPERIMENTS, STORED, TOLERANCE, measure
 
 NEED_A_HUB_MODEL = {"classify", "evaluate_classifier", "evaluate_lm", "instruct", "lora"}
-NEED_A_HUB_MODEL |= {"regress", "tag"}
+NEED_A_HUB_MODEL |= {"embed", "regress", "tag"}
 
 
 def test_every_offline_experiment_has_a_curve():

@@ -9,9 +9,9 @@ from plait.pipelines.huggingface.families.mixtral import MIXTRAL
 from plait.pipelines.huggingface.families.qwen2 import QWEN2
 from plait.pipelines.huggingface.families.qwen3 import QWEN3
 from plait.pipelines.huggingface.families.resnet import RESNET
+from plait.pipelines.huggingface.families.roberta import ROBERTA, XLM_ROBERTA
 from plait.pipelines.huggingface.families.vit import VIT
 
-FAMILIES = {
-    f.model_type: f
-    for f in (GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, MIXTRAL, BERT, DISTILBERT, VIT, RESNET)
-}
+_DECODERS = (GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, MIXTRAL)
+_ENCODERS = (BERT, DISTILBERT, ROBERTA, XLM_ROBERTA)
+FAMILIES = {family.model_type: family for family in (*_DECODERS, *_ENCODERS, VIT, RESNET)}

@@ -45,6 +45,7 @@ BERT = Family(
         "pooler": "pooler.dense",
     },
     classifier={"head": "classifier"},
+    tagger="classifier",
     language_model=None,
     only={"position_embedding_type": "absolute", "is_decoder": False, "is_causal": False},
     # The last six are left over from the original TensorFlow release, and nothing reads them.

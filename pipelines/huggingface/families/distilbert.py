@@ -31,6 +31,7 @@ DISTILBERT = Family(
         "layers.*.mlp_norm": "transformer.layer.*.output_layer_norm",
     },
     classifier={"pooler": "pre_classifier", "head": "classifier"},
+    tagger="classifier",
     language_model=None,
     constants={
         "segments": 0,

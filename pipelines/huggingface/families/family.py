@@ -35,6 +35,8 @@ class Family:
     """Our scopes and theirs, below `body`. `*` is a layer's number, and `#` an expert's.
     `{a,b}` stands for layers that are fused here."""
     classifier: Mapping[str, str] = field(default_factory=lambda: {"head": "score"})
+    tagger: str = "score"
+    """The name of the layer that gives each token its tag."""
     language_model: str | None = "ForCausalLM"
     """How the name of its class that generates text ends, if it has one."""
     constants: Mapping[str, Any] = field(default_factory=dict)

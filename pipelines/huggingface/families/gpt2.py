@@ -33,6 +33,7 @@ GPT2 = Family(
         "layers.*.mlp.down": "h.*.mlp.c_proj",
         "norm": "ln_f",
     },
+    tagger="classifier",
     language_model="LMHeadModel",
     constants={"bias": True},
     only={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "is_causal": True},

@@ -128,8 +128,8 @@ def test_published_parameter_counts(config, parameters):
         ({**LLAMA3, "rope_scaling": {"type": "linear", "factor": 2, "mscale": 2}}, "mscale"),
         ({**LLAMA3, "rope_parameters": {"full_attention": {"rope_theta": 5}}}, "full_attention"),
         ({"model_type": "distilbert", "layer_norm_eps": 1e-5}, "layer_norm_eps"),
-        ({**CLASSIFIER, "problem_type": "multi_label_classification"}, "problem_type"),
-        ({**CLASSIFIER, "id2label": {"0": "score"}}, "num_labels"),
+        ({**CLASSIFIER, "problem_type": "ranking"}, "problem_type"),
+        ({**CLASSIFIER, "problem_type": "regression", "num_labels": 2}, "num_labels"),
         ({**CLASSIFIER, "id2label": {"0": "a", "2": "b"}}, "id2label"),
         ({"model_type": "vit", "image_size": [224, 112]}, "image_size"),
         ({"model_type": "resnet", "hidden_sizes": [10, 20, 30, 40]}, "hidden_sizes"),
@@ -180,11 +180,12 @@ def test_every_class_of_transformers_is_implemented_or_refused(family):
     pretrained = {
         "gpt2": {"LMHeadModel"},
         "bert": {"ForMaskedLM", "ForPreTraining"},
-        "distilbert": {"ForMaskedLM"},
+        **{name: {"ForMaskedLM"} for name in ("distilbert", "roberta", "xlm-roberta")},
     }
     assert opened == {
         "Model",
         "ForSequenceClassification",
+        "ForTokenClassification",
         *pretrained.get(family.model_type, {"ForCausalLM"}),
     }
 

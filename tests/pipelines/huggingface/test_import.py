@@ -116,15 +116,15 @@ def test_a_key_that_overrides_another_does_so_here_too(name, keys, steps, tmp_pa
 
 def test_a_head_that_is_not_implemented_can_only_be_replaced(steps, tmp_path):
     twin = save_twin(
-        folder := tmp_path / "twin", "bert", transformers.AutoModelForTokenClassification
+        folder := tmp_path / "twin", "bert", transformers.AutoModelForQuestionAnswering
     )
     data = steps.read("a.csv", "text,label\nx,a\ny,b\n", text="text", label="label")
-    for message in ("BertForTokenClassification", "classifier.bias"):
+    for message in ("BertForQuestionAnswering", "qa_outputs.bias"):
         with pytest.raises(InputError, match=message):
             imported(steps, folder)
         arrays = read_weights(steps.run("model.build", {"source": str(folder)}, data=data))
         assert_array_equal(arrays["embed.weight"], twin.get_input_embeddings().weight.detach())
-        assert not np.allclose(arrays["head.weight"], twin.classifier.weight.detach())
+        assert not np.allclose(arrays["head.weight"], twin.qa_outputs.weight.detach())
         reconfigure(folder, {"architectures": None})
 
 

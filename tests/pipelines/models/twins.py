@@ -1,5 +1,7 @@
 """Tiny random models from transformers, and ways to run Plait's models beside them."""
 
+from string import ascii_lowercase
+
 import numpy as np
 import tokenizers
 import torch
@@ -48,6 +50,7 @@ DECODERS = {
 }
 ENCODERS = {
     "bert": ("bert", _SIZES),
+    "roberta": ("roberta", {**_SIZES, "pad_token_id": 1, "max_position_embeddings": CONTEXT + 2}),
     "distilbert": (
         "distilbert",
         {"dim": 16, "hidden_dim": 24, "n_layers": 2, "n_heads": 4, "max_position_embeddings": 24},
@@ -55,9 +58,12 @@ ENCODERS = {
 }
 
 
+_KIN = {"xlm-roberta": ("xlm-roberta", ENCODERS["roberta"][1])}
+
+
 def save_twin(folder, name, auto=transformers.AutoModelForCausalLM, **changes):
     """Every weight is random, so that no bias or norm can be misplaced unnoticed."""
-    kind, sizes = {**DECODERS, **ENCODERS}[name]
+    kind, sizes = {**DECODERS, **ENCODERS, **_KIN}[name]
     config = transformers.AutoConfig.for_model(kind, **{**_COMMON, **sizes, **changes})
     torch.manual_seed(0)
     model = auto.from_config(config).eval()
@@ -76,6 +82,15 @@ def byte_tokenizer():
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|endoftext|>"])
     return tokenizer
+
+
+def with_word_pieces(folder):
+    """Gives a twin BERT's kind of tokenizer, of letters, and returns transformers' own of it."""
+    letters = [*ascii_lowercase, *(f"##{letter}" for letter in ascii_lowercase)]
+    (folder / "tokenizer.json").unlink()
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters]
+    (folder / "vocab.txt").write_text("\n".join(tokens))
+    return transformers.BertTokenizer.from_pretrained(folder)
 
 
 def their_logits(model, tokens=TOKENS, **inputs):
