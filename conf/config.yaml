@@ -22,6 +22,7 @@ tracking:
   uri: null  # MLFLOW_TRACKING_URI, or else the SQLite file in PLAIT_HOME
   experiment: plait
   log_model: true
+  checkpoint_gb: 1  # a server also gets the final checkpoint, if that adds no more than this
   register_as: null  # a name in MLflow's model registry
 
 objective: {metric: validation/loss, goal: null, check_data: true}  # what ranks a sweep

@@ -14,7 +14,9 @@ RUN apt-get update \
  && install --directory --owner plait /var/lib/mlflow
 # A Ray head that finds this file does not ask the clouds' metadata addresses where it is.
 RUN echo '{}' > /home/plait/ray_bootstrap_config.yaml
+# On SIGTERM a node drains for at most 870 seconds, within a grace period of 900.
 ENV PIP_NO_CACHE_DIR=1 \
+    RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=870 \
     RAY_AUTH_MODE=token \
     RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/ \
@@ -29,8 +31,10 @@ FROM system AS cuda
 COPY . .
 # PyPI's torch for Linux brings CUDA's libraries. The host has only to supply the driver.
 # hadolint ignore=DL3013
-RUN pip install --constraint constraints.txt '.[s3,server]'
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+RUN pip install --constraint constraints.txt '.[s3,server,xla]' 'jax[cuda13]'
+# GKE mounts the driver's libraries there, and does not tell the loader.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 1000
 WORKDIR /home/plait
 

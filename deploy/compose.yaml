@@ -25,6 +25,7 @@ x-worker: &worker
   command: [ray, start, --block, "--address=head:6379", "--num-cpus=${WORKER_CPUS:-2}"]
   environment: *node
   shm_size: 2g
+  stop_grace_period: 15m  # Its trainings save first. An idle worker stops at once.
   restart: unless-stopped
   depends_on:
     head: {condition: service_healthy}
@@ -37,6 +38,7 @@ services:
     environment:
       <<: *node
       MLFLOW_TRACKING_URI: http://mlflow:5000
+      PLAIT_DASHBOARD_URL: http://127.0.0.1:5000
       MLFLOW_TRACKING_USERNAME: plait
       MLFLOW_TRACKING_PASSWORD: ${MLFLOW_PASSWORD:?run deploy/make-env}
     ports: ["127.0.0.1:8265:8265"]

@@ -40,6 +40,17 @@ class Note:
         object.__setattr__(self, "text", redact(self.text))
 
 
+class Waiting(Note):
+    """Why a step has yet to start."""
+
+
+@dataclass(frozen=True)
+class SystemMetrics:
+    """How busy the step's machine is just now. They are no part of its artifact."""
+
+    values: dict[str, float]
+
+
 @dataclass(frozen=True)
 class Facts:
     """How the step really ran, such as on which device. They become tags of the run."""
@@ -54,7 +65,7 @@ class CheckpointsAt:
     address: str
 
 
-Event = CheckpointsAt | Metrics | Progress | Note | Facts
+Event = CheckpointsAt | Metrics | Progress | Note | Facts | SystemMetrics
 Mapper: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[Any]]
 
 

@@ -6,6 +6,7 @@ import importlib
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeAlias, TypeVar, get_args, get_type_hints
 
@@ -138,6 +139,10 @@ class Step(Config):
     def cut_short(self, course: Course) -> Step:
         """The step that trains this beginning of its course, and keeps the last checkpoint."""
         raise NotImplementedError
+
+    def resumes(self) -> bool:
+        """Whether a new attempt goes on from where the last one saved."""
+        return self.resume_field is not None and attrgetter(self.resume_field)(self) != "never"
 
     def keeps_best(self) -> bool:
         """For a step that trains, whether its artifact also has the best checkpoint."""

@@ -23,6 +23,15 @@ class Attempt:
     deaths: int = 0
     id: str = ""
     """Given as it starts."""
+    avoids: frozenset[str] = frozenset()
+    """The nodes that cannot run it, or that are kept for another launch."""
+    nodes: frozenset[str] = frozenset()
+    """Those on which its workers have begun."""
+
+    @property
+    def selector(self) -> dict[str, str]:
+        """For Ray. It names the nodes to avoid, so that one that is yet to come passes."""
+        return {"ray.io/node-id": f"!in({','.join(sorted(self.avoids))})"} if self.avoids else {}
 
     @property
     def key(self) -> str:
@@ -31,6 +40,11 @@ class Attempt:
     @property
     def workers(self) -> int:
         return self.task.planned.step.team_size()
+
+    @property
+    def need(self) -> dict[str, float]:
+        """Of all its workers together."""
+        return {name: self.workers * amount for name, amount in self.request.items() if amount}
 
 
 @dataclass(frozen=True)
@@ -42,6 +56,12 @@ class WorkerDied:
 
 class NoRoom:
     """The cluster had no room for all the workers at once, and none was started."""
+
+
+class UnfitNode(PlaitError):
+    """A step came to a node that cannot run it, and that had joined too late to be asked."""
+
+    node: str
 
 
 Outcome = Record | PlaitError | WorkerDied | NoRoom

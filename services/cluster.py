@@ -22,7 +22,6 @@ from plait.errors import InputError, PlaitError
 from plait.pipelines.planning.manifest import Cluster
 from plait.services.environment import environment, log_level, unless_set
 from plait.services.privacy import NO_TELEMETRY, private_head
-from plait.services.resources import Amounts
 from plait.services.signals import deaf_children
 
 # Tasks pass small handles, never data.
@@ -42,6 +41,8 @@ _UNOBTRUSIVE = {
     "RAY_raylet_check_gc_period_milliseconds": "1000",
     "RAY_local_fs_monitor_interval_ms": "5000",
 }
+
+_running_privately = threading.Event()
 
 TOKEN_HINT = (
     "put the cluster's token in RAY_AUTH_TOKEN, or its file in RAY_AUTH_TOKEN_PATH; "
@@ -66,22 +67,28 @@ def auth_token() -> str | None:
             return Path(path).read_text().strip()
         except OSError as error:
             raise InputError(f"{error.strerror}: {path}", place="RAY_AUTH_TOKEN_PATH") from None
-    default = Path.home() / ".ray" / "auth_token"
+    default = default_token_file()
     return default.read_text().strip() if default.is_file() else None
+
+
+def default_token_file() -> Path:
+    return Path.home() / ".ray" / "auth_token"
 
 
 def is_private(settings: Cluster) -> bool:
     """Whether the steps will have this machine to themselves."""
-    return not settings.ray or not (address_of(settings) or _already_connected())
+    if not settings.ray or _running_privately.is_set():
+        return True
+    return not (address_of(settings) or is_connected())
 
 
 @contextmanager
 def connected(settings: Cluster) -> Iterator[None]:
     """Ray is usable inside. A connection that the calling program has made is left as it is."""
-    if _already_connected():
+    if is_connected():
         yield
     elif address := address_of(settings):
-        _refuse_unusable(address)
+        refuse_unusable(address)
         auth_token()  # Ray would abort the process over a token file that cannot be read.
         on_loopback = address.startswith(("127.", "localhost:"))
         with _session(address, NO_TELEMETRY, loopback=on_loopback):
@@ -93,14 +100,7 @@ def connected(settings: Cluster) -> Iterator[None]:
             yield
 
 
-def node_resources() -> list[Amounts]:
-    """Of each live node, when it is idle."""
-    import ray
-
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
-
-
-def _refuse_unusable(address: str) -> None:
+def refuse_unusable(address: str) -> None:
     """Ray would try a dead address for minutes."""
     if "://" in address:
         dashboard = address if address.startswith("http") else "http://HEAD:8265"
@@ -122,7 +122,7 @@ def _refuse_unusable(address: str) -> None:
         ) from None
 
 
-def _already_connected() -> bool:
+def is_connected() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
@@ -183,7 +183,7 @@ def _private(settings: Cluster, folder: Path) -> Iterator[None]:
             "local",
             private_head(folder) | _UNOBTRUSIVE,
             loopback=True,
-            num_cpus=settings.cpus,
+            num_cpus=settings.cpus or int(os.environ.get("SLURM_CPUS_ON_NODE", 0)) or None,
             include_dashboard=False,
             object_store_memory=_OBJECT_STORE_BYTES,
             _temp_dir=str(folder / "ray"),
@@ -192,8 +192,10 @@ def _private(settings: Cluster, folder: Path) -> Iterator[None]:
 
             try:
                 end_reporters()
+                _running_privately.set()
                 yield
             finally:
+                _running_privately.clear()
                 # Ray's shutdown orphans busy workers, so they must be found before it.
                 processes = _processes_of(folder)
     finally:

@@ -19,6 +19,7 @@ from plait.pipelines.scheduling.scheduler import Deliver
 from plait.services import worker, worker_group
 from plait.services.attempts import Attempt, Outcome, WorkerDied
 from plait.services.events import EventQueue
+from plait.services.placement import StepNeeds
 from plait.services.processes import starting_variables
 from plait.services.runtime import RuntimeEnvironment, TaskSpec
 
@@ -44,8 +45,9 @@ class Dispatcher:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         beside_driver = {"num_cpus": 0, "scheduling_strategy": here}
         self._run_group = ray.remote(max_retries=0, **beside_driver)(worker_group.run)
-        queue = ray.remote(max_restarts=-1, max_task_retries=-1, **beside_driver)(EventQueue)
-        self._events = queue.remote()
+        # Its calls would bury the steps among the tasks in Ray's dashboard.
+        lasting = {"max_restarts": -1, "max_task_retries": -1, "enable_task_events": False}
+        self._events = ray.remote(**lasting, **beside_driver)(EventQueue).remote()
 
     def warm_up(self, steps: Iterable[PlannedStep]) -> None:
         """Start the process of the first step that needs a backend on the CPU."""
@@ -57,10 +59,15 @@ class Dispatcher:
                 return
 
     def start(self, attempt: Attempt) -> None:
-        planned, attempt = attempt.task.planned, replace(attempt, id=uuid.uuid4().hex)
-        runtime = replace(self._runtime, code=planned.code)
+        planned, attempt = (
+            attempt.task.planned,
+            replace(attempt, id=uuid.uuid4().hex, nodes=frozenset()),
+        )
+        large = self._runtime.large_inputs and self._runtime.large_inputs.for_step(planned)
+        runtime = replace(self._runtime, code=planned.code, large_inputs=large)
         payload = cloudpickle.dumps((attempt.task, user_ops()))
-        spec = TaskSpec(runtime, max(1, int(attempt.cpus)), attempt.key, payload, self._events)
+        threads, needs = max(1, int(attempt.cpus)), StepNeeds.of(planned)
+        spec = TaskSpec(runtime, threads, attempt.key, payload, self._events, needs)
         if attempt.workers == 1:
             ref = self._start_alone(attempt, spec)
         else:
@@ -70,18 +77,28 @@ class Dispatcher:
                 request=attempt.request,
                 nccl=traits_of(planned.setting.backend).nccl,
                 variables=starting_variables(planned),
+                selector=attempt.selector,
             )
-            ref = self._run_group.options(name=planned.name).remote(spec, group)
+            ref = self._run_group.options(name=attempt.task.label).remote(spec, group)
         self.running[ref] = attempt
 
-    def poll(self, deliver: Deliver, *, stopping: bool) -> Iterator[tuple[Attempt, Outcome]]:
-        """Wait a moment, deliver the events so far, and give each attempt that has ended."""
+    def poll(self, deliver: Deliver, stopping: set[str]) -> Iterator[tuple[Attempt, Outcome]]:
+        """Wait a moment, deliver the events so far, and give each attempt that has ended.
+
+        `stopping` has the keys of steps, and the ids of nodes, whose work is to be saved and ended.
+        """
         self._release_groups()
         refs = list(self.running)
+        if not refs:  # All wait for their turn.
+            time.sleep(_POLL_SECONDS)
         ended, _ = ray.wait(refs, timeout=_POLL_SECONDS)
         if ended:
             ended, _ = ray.wait(refs, num_returns=len(refs), timeout=0)
-        for key, event in ray.get(self._events.drain.remote(stopping)):
+        events, seen = ray.get(self._events.drain.remote(stopping))
+        for ref, attempt in self.running.items():
+            if nodes := seen.get(attempt.key):
+                self.running[ref] = replace(attempt, nodes=attempt.nodes | nodes)
+        for key, event in events:
             deliver(key, cloudpickle.loads(event))
         for ref in ended:
             if ref in self.running:  # Its own last events may have had it cancelled.
@@ -114,7 +131,13 @@ class Dispatcher:
             self._warming = None
         run = self._run_on_device if _has_device(planned) else self._run_task
         resources = {"num_cpus": cpus, "num_gpus": gpus, "memory": memory, "resources": custom}
-        return run.options(name=planned.name, **resources, **process).remote(spec)
+        options = {
+            "name": attempt.task.label,
+            "label_selector": attempt.selector,
+            **resources,
+            **process,
+        }
+        return run.options(**options).remote(spec)
 
     def _forget(self, ref: Any) -> Attempt:
         attempt = self.running.pop(ref)

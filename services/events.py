@@ -24,17 +24,21 @@ class EventQueue:
 
     def __init__(self) -> None:
         self._events: list[tuple[str, bytes]] = []
-        self._stopping = False
+        self._nodes: dict[str, set[str]] = {}
+        self._stopping: set[str] = set()
 
     def put(self, key: str, event: bytes) -> None:
         self._events.append((key, event))
 
-    def drain(self, stopping: bool) -> list[tuple[str, bytes]]:
-        events, self._events, self._stopping = self._events, [], stopping
-        return events
+    def drain(self, stopping: set[str]) -> tuple[list[tuple[str, bytes]], dict[str, set[str]]]:
+        """The events since the last call, and the nodes from which each step has asked."""
+        news = self._events, self._nodes
+        self._events, self._nodes, self._stopping = [], {}, stopping
+        return news
 
-    def stopping(self) -> bool:
-        return self._stopping
+    def stopping(self, key: str, node: str) -> bool:
+        self._nodes.setdefault(key, set()).add(node)
+        return key in self._stopping or node in self._stopping
 
 
 class _Lines(io.TextIOBase):
@@ -70,14 +74,15 @@ def reporting(queue: Any, key: str) -> Iterator[Callable[[Event], None]]:
 
 
 @contextmanager
-def watching(queue: Any) -> Iterator[Callable[[], bool]]:
+def watching(queue: Any, key: str) -> Iterator[Callable[[], bool]]:
     """Gives a quick test of whether the driver, or a signal to this worker, asks for an end."""
     asked, over = threading.Event(), threading.Event()
+    node = ray.get_runtime_context().get_node_id()
 
     def watch() -> None:
         with suppress(ray.exceptions.RayError):  # The driver is gone, and this task goes with it.
             while not over.wait(_SECONDS_BETWEEN_ASKING):
-                if queue.stopping.remote().future().result():
+                if queue.stopping.remote(key, node).future().result():
                     asked.set()
 
     threading.Thread(target=watch, daemon=True).start()

@@ -1,8 +1,8 @@
-"""Decides when a step is tried on Ray, and whether it is tried again."""
+"""Tries steps on Ray, and decides whether they are tried again."""
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,11 +15,14 @@ from plait.pipelines.scheduling.execution import Task
 from plait.pipelines.scheduling.scheduler import Deliver
 from plait.pipelines.store import Record, Store
 from plait.services import cluster
-from plait.services.attempts import Attempt, NoRoom, Outcome, WorkerDied
-from plait.services.resources import request_for, shortfall
+from plait.services.attempts import Attempt, NoRoom, Outcome, UnfitNode, WorkerDied
+from plait.services.launcher import current_user, ray_job
+from plait.services.resources import request_for
 
 if TYPE_CHECKING:
     from plait.services.dispatch import Dispatcher
+    from plait.services.placement import Placement
+    from plait.services.queueing import StepQueue
 
 _LAST_LINES = 12
 
@@ -31,13 +34,14 @@ class RayExecutor(ExitStack):
     """
 
     _dispatcher: Dispatcher
+    _placement: Placement
+    _queue: StepQueue
 
     def __init__(self, plans: Sequence[Plan], store: Store) -> None:
         super().__init__()
         self._plans, self._store = plans, store
         self._settings = plans[0].manifest.cluster
         self._notes: deque[tuple[str, Note]] = deque()
-        self._queued: deque[Attempt] = deque()
         self._connected = self._interrupted = False
         self._refusal: PlaitError | None = None
 
@@ -52,22 +56,27 @@ class RayExecutor(ExitStack):
                 raise
 
     def submit(self, task: Task, concurrent_steps: int) -> None:
-        request = request_for(task.planned, cluster.node_resources(), concurrent_steps)
-        self._enqueue(Attempt(task, concurrent_steps, request, request["CPU"]))
+        sharers = self._queue.sharers(concurrent_steps)
+        request = request_for(task.planned, self._placement.resources_for(task.planned), sharers)
+        self._queue.add(Attempt(task, sharers, request, request["CPU"]))
 
     def cancel(self, key: str) -> None:
-        self._queued = deque(attempt for attempt in self._queued if attempt.key != key)
+        self._queue.remove(key)
         self._dispatcher.cancel(key)
 
     def interrupt(self) -> None:
         self._interrupted = True
 
     def poll(self, deliver: Deliver) -> None:
-        while self._queued and self._has_room(_resized(self._queued[0])):
-            self._dispatch(self._queued.popleft())
+        dispatcher, placement = self._dispatcher, self._placement
+        placement.refresh()
+        for attempt in self._queue.admit(dispatcher.running.values()):
+            dispatcher.start(attempt)
         while self._notes:
             deliver(*self._notes.popleft())
-        for attempt, outcome in self._dispatcher.poll(deliver, stopping=self._interrupted):
+        everything = {attempt.key for attempt in dispatcher.running.values()}
+        stopping = everything if self._interrupted else self._queue.giving_way | placement.draining
+        for attempt, outcome in dispatcher.poll(deliver, stopping):
             news = self._conclude(attempt, outcome)
             if isinstance(news, PlaitError):
                 news.place = news.place or attempt.task.planned.place
@@ -80,44 +89,39 @@ class RayExecutor(ExitStack):
         self.enter_context(cluster.connected(self._settings))
         from plait.services.dispatch import Dispatcher
         from plait.services.nodes import prepare_nodes
+        from plait.services.placement import Placement
+        from plait.services.queueing import SharedQueue, StepQueue
 
-        self._dispatcher = Dispatcher(prepare_nodes(self._plans, self._store, private=private))
+        self._placement = Placement(private=private)
+        self._dispatcher = Dispatcher(prepare_nodes(self._plans, self._store, self._placement))
         self.callback(self._dispatcher.close)
+        queueing = self._placement, self._settings.max_concurrent, self._tell
+        self._queue = StepQueue(*queueing) if private else SharedQueue(*queueing, self._owner())
+        self.callback(self._queue.close)
         self._connected = True
         if private:
             self._dispatcher.warm_up(self._plans[0].steps.values())
 
-    def _enqueue(self, attempt: Attempt) -> None:
-        """Ray queues single tasks. A worker group waits here, since it is costly to keep idle."""
-        if attempt.workers > 1:
-            self._queued.append(attempt)
-        else:
-            self._dispatch(attempt)
+    def _tell(self, key: str, note: Note) -> None:
+        self._notes.append((key, note))
 
-    def _has_room(self, attempt: Attempt) -> bool:
-        """Whether it fits beside the running ones. With none, it waits in Ray, for more nodes."""
-        running = self._dispatcher.running.values()
-        wanted, whole = Counter[str](), Counter[str]()
-        for other in (attempt, *running):
-            wanted.update({name: other.workers * n for name, n in other.request.items()})
-        for node in cluster.node_resources():
-            whole.update(node)
-        return not running or all(wanted[name] <= whole[name] for name in attempt.request)
-
-    def _dispatch(self, attempt: Attempt) -> None:
-        attempt = _resized(attempt)
-        if lacking := shortfall(attempt.task.planned, attempt.request, cluster.node_resources()):
-            self._notes.append((attempt.key, Note(lacking)))
-        self._dispatcher.start(attempt)
+    def _owner(self) -> str:
+        what = self._plans[0].name + " sweep" * (len(self._plans) > 1)
+        return f"{current_user()}'s {what}" + (f" (job {job})" if (job := ray_job()) else "")
 
     def _conclude(self, attempt: Attempt, outcome: Outcome) -> Note | Record | PlaitError:
         """Retries are made here rather than by Ray, so that the user hears of them."""
         if isinstance(outcome, NoRoom):
-            self._enqueue(attempt)
+            self._queue.add(attempt)
             return Note("waiting until the cluster has room for all of its workers")
+        if isinstance(outcome, UnfitNode):
+            return self._avoid(attempt, outcome)
         if isinstance(outcome, Stopped) and not self._interrupted:
-            self._enqueue(attempt)
-            return Note("its process was told to end; going on from its last checkpoint")
+            gave_way = attempt.key in self._queue.giving_way
+            self._queue.giving_way.discard(attempt.key)
+            self._queue.add(attempt)
+            cause = "it has made room" if gave_way else "its process or node was told to end"
+            return Note(f"{cause}; going on from its last checkpoint")
         if not isinstance(outcome, WorkerDied):
             return outcome
         summary, details = _first_and_last_lines(outcome.cause)
@@ -127,15 +131,19 @@ class RayExecutor(ExitStack):
         if deaths > self._settings.retries:
             message = f"its process died {deaths} time(s): {summary}"
             return StepError(message, hint="\n  ".join(details))
-        self._enqueue(replace(attempt, deaths=deaths))
+        self._queue.add(replace(attempt, deaths=deaths))
         cause = " ... ".join([summary, *details[-1:]])
         return Note(f"its process or node died; starting attempt {deaths + 1} ({cause})")
 
-
-def _resized(attempt: Attempt) -> Attempt:
-    """For the nodes that there are now."""
-    request = request_for(attempt.task.planned, cluster.node_resources(), attempt.concurrent_steps)
-    return replace(attempt, request={**request, "CPU": min(request["CPU"], attempt.cpus)})
+    def _avoid(self, attempt: Attempt, unfit: UnfitNode) -> Note | PlaitError:
+        planned = attempt.task.planned
+        self._placement.rule_out(planned, unfit.node, unfit.message)
+        try:
+            self._placement.refuse_impossible(planned)
+        except PlaitError as refusal:
+            return refusal
+        self._queue.add(attempt)
+        return Note(f"going to another node than {unfit.message}")
 
 
 def _first_and_last_lines(text: str) -> tuple[str, list[str]]:

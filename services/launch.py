@@ -25,12 +25,14 @@ from plait.pipelines.store.volume import StoreError
 from plait.services import cluster
 from plait.services.environment import environment
 from plait.services.executor import RayExecutor
+from plait.services.jobs.status import JobStatus
 from plait.services.jobs.workspace import is_temporary, refuse_vanishing
+from plait.services.launcher import ray_job
 from plait.services.processes import compile_caches
 from plait.services.signals import interruptible
 from plait.services.tracking.client import mlflow_settings, tracking_id, tracking_uri
 from plait.services.tracking.parent import ParentRun
-from plait.services.tracking.tracker import Tracker
+from plait.services.tracking.tracker import Announce, Tracker
 from plait.services.tracking.writer import Writer
 
 
@@ -77,9 +79,12 @@ class Launch(ExitStack):
     A step's failure is left in its trial; only an interruption or a fault of the launch raises.
     """
 
-    def __init__(self, plans: Sequence[Plan], sweep: Sweep | None = None) -> None:
+    def __init__(
+        self, plans: Sequence[Plan], sweep: Sweep | None = None, announce: Announce | None = None
+    ) -> None:
         super().__init__()
         self._plans, self._sweep = plans, sweep
+        self._announce: Announce = announce or (lambda run, url: None)
         self._running = False
         local = cluster.is_private(plans[0].manifest.cluster)
         if local:
@@ -113,16 +118,21 @@ class Launch(ExitStack):
                 executor.start()  # Before anything else reads the folder, which this may replace.
             self.push(opening.pop_all())
         self._writer = Writer(uri, self._store)
-        self._parent = ParentRun(self._writer, self._sweep) if self._sweep else None
         self._branching = Branching(executor)
         self._scheduler = Scheduler(self._store, self._branching)
+        self._parent = ParentRun(self._writer, self._sweep, self._announce) if self._sweep else None
+        job = ray_job()
+        self._job_status = JobStatus(job, self._scheduler.trials) if job else None
         self.push(self._conclude)
         return self
 
     def run(self, trials: Sequence[Trial]) -> None:
         for trial in trials:
-            tracker = Tracker(self._writer, trial, self._parent.id if self._parent else None)
-            trial.observers += [tracker, _RunIndex(self._store)]
+            parent = self._parent.id if self._parent else None
+            tracker = Tracker(self._writer, trial, self._announce, parent)
+            trial.observers.insert(0, tracker)  # The others then find the run made at its launch.
+            trial.observers.append(_RunIndex(self._store))
+            trial.observers += [self._job_status] if self._job_status else []
             self._scheduler.add(trial)
         self._running = True
         try:
@@ -157,6 +167,8 @@ class Launch(ExitStack):
                     remember_imports(trial.result.run_id, trial.plan)
             if self._sweep:
                 self._sweep.save()
+            if self._job_status:
+                self._job_status.post()  # Only now does every cached trial have its run.
         failure = self._writer.failure
         if failure and not error and not any(failure in trial.errors for trial in trials):
             raise failure

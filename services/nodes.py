@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -20,100 +19,118 @@ from plait.credentials import known_in
 from plait.errors import InputError, PlaitError
 from plait.pipelines.planning.local_files import imported_files, step_files
 from plait.pipelines.planning.plan import Plan, PlannedStep
-from plait.pipelines.planning.versions import libraries_of
 from plait.pipelines.store import Store
 from plait.pipelines.store.home import home
-from plait.services.cluster import node_resources
+from plait.services.jobs.large_inputs import LargeInputs
 from plait.services.jobs.workspace import is_temporary
-from plait.services.ray_internals import autoscaler_groups
-from plait.services.resources import Amounts, refuse_impossible
-from plait.services.runtime import NodeRequirements, RuntimeEnvironment, node_name
-from plait.services.versions import versions
+from plait.services.placement import Node, Placement, StepNeeds
+from plait.services.resources import Amounts
+from plait.services.runtime import NodeRequirements, RuntimeEnvironment
+from plait.services.versions import own_versions, requirement
 
 # A node that is slower than this is checked when its first step starts.
 _ANSWER_SECONDS = 120
 _FILES_A_STEP = 100
-_MOST_NODES = 4096
 
-Node = Mapping[str, Any]
+Files = Mapping[Path, tuple[int, str]]
+"""Each one's size, and the place that names it."""
+R = TypeVar("R")
 
 
-def prepare_nodes(plans: Sequence[Plan], store: Store, *, private: bool) -> RuntimeEnvironment:
+def prepare_nodes(plans: Sequence[Plan], store: Store, placement: Placement) -> RuntimeEnvironment:
     """The environment of the launch's workers. It raises if the cluster cannot run every step."""
     folder = os.getcwd()
     # Each node has its own copy of a job's working directory.
     own_home = os.path.relpath(home()) if is_temporary(home()) else str(home())
     variables = {"PLAIT_HOME": own_home, "PLAIT_STORE": store.location}
-    if private:  # Its workers inherit the stand-in HOME of the head.
-        variables["HOME"] = str(Path.home())
     if is_temporary(folder):
         # Each node unpacks a job's files anew, and on a shared disk that replaces the driver's.
-        _on_every_node(lambda node: os.getpid)
+        _on_every_node(placement, lambda node: os.getpid)
         os.chdir(folder)
-    nodes = node_resources()
-    if not private:
-        nodes += _nodes_to_come()
-    for planned in _steps(plans):
-        refuse_impossible(planned, nodes)
+    large = LargeInputs.of_job(plans, store)
     credentials = known_in(str([plan.source.values for plan in plans]))
-    runtime = RuntimeEnvironment(folder, variables, tuple(sys.path), plans[0].code, credentials)
-    if private:
-        return runtime
-    libraries = {name for planned in _steps(plans) for name in libraries_of(planned)}
-    requirements = NodeRequirements(versions(sorted(libraries)), store)
-    _inspect(plans, runtime, requirements)
-    return replace(runtime, requirements=requirements)
+    paths, code = tuple(sys.path), plans[0].code
+    runtime = RuntimeEnvironment(folder, variables, paths, code, credentials, large)
+    if not placement.private:
+        runtime = replace(runtime, requirements=NodeRequirements(own_versions(), store))
+        _inspect(plans, runtime, placement)
+    for planned in _steps(plans):
+        placement.refuse_impossible(planned)
+    return runtime
 
 
-def _inspect(plans: Sequence[Plan], runtime: RuntimeEnvironment, shared: NodeRequirements) -> None:
+def _inspect(plans: Sequence[Plan], runtime: RuntimeEnvironment, placement: Placement) -> None:
     """Have each node do what it would before a step, and look for the files of steps it may get."""
-    modules = {file: "imports" for plan in plans for file in imported_files(plan)}
-    read = [(step, list(islice(step_files(step), _FILES_A_STEP))) for step in _steps(plans)]
+    modules = _sized({file: "imports" for plan in plans for file in imported_files(plan)})
+    fetched = runtime.large_inputs.names if runtime.large_inputs else ()
+    steps, read = list(_steps(plans)), []
+    for step in steps:
+        sent = (file for file in step_files(step) if os.path.normpath(file) not in fetched)
+        read.append(_sized(dict.fromkeys(islice(sent, _FILES_A_STEP), step.place)))
 
-    def check_of(node: Node) -> Callable[[], None]:
-        wanted = ((step, paths) for step, paths in read if _may_run(step, node["Resources"]))
-        places = modules | {file: step.place for step, paths in wanted for file in paths}
-        files = {file: (file.stat().st_size, place) for file, place in places.items()}
-        thorough = replace(runtime, requirements=replace(shared, files=files))
-        return partial(thorough.enter, threads=1)
+    def check_of(node: Node) -> Callable[[], dict[StepNeeds, str]]:
+        files: dict[StepNeeds, Files] = {}
+        for step, own in zip(steps, read, strict=True):
+            if _may_run(step, node.resources):
+                needs = StepNeeds.of(step)
+                files[needs] = {**files.get(needs, modules), **own}
+        return partial(_faults_here, runtime, files)
 
-    _on_every_node(check_of)
-
-
-def _nodes_to_come() -> Iterator[Amounts]:
-    """The resources of each node that Ray's autoscaler may yet start."""
-    up = Counter(node["Labels"].get("ray.io/node-group") for node in ray.nodes() if node["Alive"])
-    for group in autoscaler_groups():
-        most = _MOST_NODES if group.max_count < 0 else min(group.max_count, _MOST_NODES)
-        yield from [dict(group.resources)] * (most - up[group.name])
+    for node, faults in _on_every_node(placement, check_of):
+        for step in steps:
+            if fault := faults.get(StepNeeds.of(step)):
+                placement.rule_out(step, node.id, fault)
 
 
-def _on_every_node(call_for: Callable[[Node], Callable[[], object]]) -> None:
+def _sized(places: Mapping[Path, str]) -> Files:
+    return {file: (file.stat().st_size, place) for file, place in places.items()}
+
+
+def _faults_here(
+    runtime: RuntimeEnvironment, files: Mapping[StepNeeds, Files]
+) -> dict[StepNeeds, str]:
+    """On a node. It raises if that is fit for a step, and lacks one of its files."""
+    runtime.enter(threads=1)
+    faults = {needs: fault for needs in files if (fault := needs.fault())}
+    for needs in files.keys() - faults.keys():
+        for file, (size, place) in files[needs].items():
+            if not os.path.isfile(file) or file.stat().st_size != size:
+                raise InputError(
+                    f"{Node.here()} does not have the driver's {file}",
+                    place=place,
+                    hint="use `plait submit`, which sends files, or storage that nodes share",
+                )
+    return faults
+
+
+def _on_every_node(
+    placement: Placement, call_for: Callable[[Node], Callable[[], R]]
+) -> list[tuple[Node, R]]:
     # It travels by value and its call as bytes, so a node without this Plait can still answer.
-    def visit(packed: bytes) -> Exception | None:
+    def visit(packed: bytes) -> object:
         try:
-            ray.cloudpickle.loads(packed)()
+            return ray.cloudpickle.loads(packed)()
         except Exception as error:
             return error
-        return None
 
-    task = ray.remote(num_cpus=0, max_retries=0)(visit)
-    asked = {}
-    for node in (node for node in ray.nodes() if node["Alive"]):
-        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+    task = ray.remote(num_cpus=0, max_retries=0, enable_task_events=False)(visit)
+    asked, answers = {}, []
+    for node in placement.nodes:
+        there = NodeAffinitySchedulingStrategy(node.id, soft=False)
         call = ray.cloudpickle.dumps(call_for(node))
-        ref = task.options(name="check", scheduling_strategy=there).remote(call)
-        asked[ref] = node_name(node["NodeID"], node["NodeManagerAddress"])
+        asked[task.options(scheduling_strategy=there).remote(call)] = node
     for ref in ray.wait(list(asked), num_returns=len(asked), timeout=_ANSWER_SECONDS)[0]:
         with suppress(ray.exceptions.RayError):  # It has died meanwhile, and gets no steps.
-            error = ray.get(ref)
-            if isinstance(error, PlaitError):
-                raise error
-            if error:
+            answer = ray.get(ref)
+            if isinstance(answer, PlaitError):
+                raise answer
+            if isinstance(answer, Exception):
                 raise InputError(
-                    f"{asked[ref]} cannot run this Plait: {type(error).__name__}: {error}",
-                    hint="install the same version on all nodes",
+                    f"{asked[ref]} cannot run this Plait: {type(answer).__name__}: {answer}",
+                    hint=f"on all nodes, pip install '{requirement()}'",
                 )
+            answers.append((asked[ref], answer))
+    return answers
 
 
 def _steps(plans: Sequence[Plan]) -> Iterator[PlannedStep]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,9 +10,12 @@ from typing import Any
 import ray
 from ray._private import ray_constants, worker
 from ray._private.state import state
-from ray._raylet import AuthenticationTokenLoader, Config
+from ray._raylet import RAY_INTERNAL_NAMESPACE_PREFIX, AuthenticationTokenLoader, Config
 from ray.core.generated.gcs_pb2 import PlacementGroupTableData
+from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup
+
+_CLAIMS = {"namespace": "plait-claims"}
 
 
 @contextmanager
@@ -55,6 +59,37 @@ def autoscaler_groups() -> Sequence[Any]:
     """The `name`, `resources` and `max_count` of each kind of node that the autoscaler starts."""
     config = state.get_cluster_config()
     return config.node_group_configs if config else ()
+
+
+def draining_nodes() -> set[str]:
+    return set(state.get_draining_nodes())
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """By node. The public call adds them up."""
+    return state.available_resources_per_node()
+
+
+def claims() -> dict[str, bytes]:
+    keys = internal_kv._internal_kv_list("", **_CLAIMS)
+    found = {key.decode(): internal_kv._internal_kv_get(key, **_CLAIMS) for key in keys}
+    return {launch: text for launch, text in found.items() if text}
+
+
+def post_claim(launch: str, text: str | None) -> None:
+    if text is None:
+        internal_kv._internal_kv_del(launch, **_CLAIMS)
+    else:
+        internal_kv._internal_kv_put(launch, text, **_CLAIMS)
+
+
+def add_to_job(job: str, metadata: dict[str, str]) -> None:
+    """The Jobs API takes metadata only on submission. Ray leaves a running job's entry alone."""
+    key = f"{RAY_INTERNAL_NAMESPACE_PREFIX}job_info_{job}"
+    jobs = {"namespace": ray_constants.KV_NAMESPACE_JOB}
+    if entry := json.loads(internal_kv._internal_kv_get(key, **jobs) or "{}"):
+        entry["metadata"] = {**(entry.get("metadata") or {}), **metadata}
+        internal_kv._internal_kv_put(key, json.dumps(entry), **jobs)
 
 
 def placement_groups(label: str) -> Iterator[tuple[PlacementGroup, str]]:

@@ -53,14 +53,14 @@ def refuse_impossible(planned: PlannedStep, nodes: Sequence[Amounts]) -> None:
     if room:
         whole = {name: sum(node.get(name, 0) for node in nodes) for name in request}
         raise InputError(
-            f"needs {workers} workers with {_in_words(request)} each, but the cluster has "
-            f"{_in_words(whole)}, which is room for {room:g}",
+            f"needs {workers} workers with {in_words(request)} each, but the cluster has "
+            f"{in_words(whole)}, which is room for {room:g}",
             place=planned.place,
             hint=f"use fewer workers, lower steps.{planned.name}.resources, or use another cluster",
         )
-    most = {name: max(node.get(name, 0) for node in nodes) for name in request}
+    most = {name: max((node.get(name, 0) for node in nodes), default=0) for name in request}
     raise InputError(
-        f"needs {_in_words(request)} on one node, but the most that any has is {_in_words(most)}",
+        f"needs {in_words(request)} on one node, but the most that any has is {in_words(most)}",
         place=planned.place,
         hint=f"change steps.{planned.name}.resources or the backend, or use another cluster",
     )
@@ -71,10 +71,10 @@ def shortfall(planned: PlannedStep, request: Amounts, nodes: Sequence[Amounts]) 
     workers = planned.step.team_size()
     if room_for(request, nodes) >= workers:
         return None
-    return f"waiting for the cluster to grow: needs {workers} x {_in_words(request)}"
+    return f"waiting for the cluster to grow: needs {workers} x {in_words(request)}"
 
 
-def _in_words(amounts: Amounts) -> str:
+def in_words(amounts: Amounts) -> str:
     return ", ".join(
         f"{n / 2**30:.1f} GiB of memory" if name == "memory" else f"{n:g} {name}"
         for name, n in amounts.items()

@@ -19,39 +19,32 @@ from plait.pipelines.planning.code.modules import UserCode
 from plait.pipelines.scheduling.execution import Task
 from plait.pipelines.store import Store
 from plait.pipelines.store.launches import PRESENCE_FILE
+from plait.services.jobs.large_inputs import LargeInputs
 from plait.services.jobs.workspace import enter_job
-from plait.services.privacy import NO_TELEMETRY
+from plait.services.placement import Node, StepNeeds
+from plait.services.privacy import NO_TELEMETRY, restore_home
 from plait.services.processes import compile_caches
 from plait.services.signals import listen_in_worker
-from plait.services.versions import differences, versions
+from plait.services.versions import differences, own_versions, requirement
 
 _SHARED_STORE = "set `store` or PLAIT_STORE to a folder that all nodes mount, or an s3:// URL"
 
 
 @dataclass(frozen=True)
 class NodeRequirements:
-    """What a node must share with the driver: software, the store and the files of its steps."""
+    """What every node must share with the driver."""
 
     versions: Mapping[str, str]
     store: Store
-    files: Mapping[Path, tuple[int, str]] = field(default_factory=dict)
-    """Each one's size, and the place that names it."""
+    install: str = field(default_factory=requirement)
 
     def verify(self) -> None:
-        """On a node, in the folder that its steps run in."""
-        node = node_name(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address())
-        if found := differences(versions(self.versions), self.versions, "the driver"):
-            raise InputError(f"{node} has {found}", hint="install the same on all nodes")
+        if found := differences(own_versions(), self.versions, "the driver"):
+            hint = f"on all nodes, pip install '{self.install}'"
+            raise InputError(f"{Node.here()} has {found}", hint=hint)
         if fault := self._store_fault():
-            message = f"{node} cannot use {self.store.location}: {fault}"
+            message = f"{Node.here()} cannot use {self.store.location}: {fault}"
             raise InputError(message, place="store", hint=_SHARED_STORE)
-        for file, (size, place) in self.files.items():
-            if not os.path.isfile(file) or file.stat().st_size != size:
-                raise InputError(
-                    f"{node} does not have the driver's {file}",
-                    place=place,
-                    hint="use `plait submit`, which sends small files, or storage that nodes share",
-                )
 
     def _store_fault(self) -> str | None:
         store = self.store
@@ -74,11 +67,13 @@ class RuntimeEnvironment:
     code: UserCode
     credentials: Sequence[Credential]
     """Those in the manifests, which only the driver can tell from other values."""
+    large_inputs: LargeInputs | None = None
     requirements: NodeRequirements | None = None
     """Checked before every step, since a node may have joined after the launch began."""
 
     def enter(self, threads: int) -> None:
         listen_in_worker()
+        restore_home()
         os.environ.update(NO_TELEMETRY)
         learn(self.credentials)
         if Path(self.folder).is_dir():
@@ -108,9 +103,14 @@ class TaskSpec:
     """The task and the user's ops. It may hold classes that only `runtime` makes importable."""
     events: Any
     """The launch's `EventQueue`."""
+    needs: StepNeeds
 
     def load(self) -> Task:
         self.runtime.enter(self.threads)
+        if self.runtime.requirements:
+            self.needs.verify()
+        if self.runtime.large_inputs:
+            self.runtime.large_inputs.fetch()
         sys.breakpointhook = _refuse_breakpoint
         task, ops = ray.cloudpickle.loads(self.payload)
         for declared in ops:
@@ -125,7 +125,3 @@ def _refuse_breakpoint(*args: object, **options: object) -> None:
         f"breakpoint() at {caller.filename}:{caller.lineno} cannot stop in a Ray worker",
         hint="run with cluster=none to debug there",
     )
-
-
-def node_name(id: str, address: str) -> str:
-    return f"node {id[:8]} at {address}"

@@ -54,7 +54,7 @@ def offload(
         yield from (None for _ in shards)
         return
     # Untyped, since Ray hands a task the values of the references that it is given.
-    remote: Any = ray.remote(num_cpus=1, max_retries=0)(_run_shard)
+    remote: Any = ray.remote(num_cpus=1, max_retries=0)(_run_shard).options(name="shard")
     common = uuid.uuid4().hex, ray.put((replace(spec, threads=1), cloudpickle.dumps(function)))
     sent = (remote.remote(*common, cloudpickle.dumps(shard)) for shard in shards)
     ahead = deque(islice(sent, min(2 * cpus, _MOST_AHEAD)))

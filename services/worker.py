@@ -25,7 +25,7 @@ def warm_up(runtime: RuntimeEnvironment, backend: BackendChoice) -> None:
 def run_task(spec: TaskSpec) -> Record | PlaitError:
     try:
         task = spec.load()
-        with reporting(spec.events, spec.key) as emit, watching(spec.events) as stopping:
+        with reporting(spec.events, spec.key) as emit, watching(spec.events, spec.key) as stopping:
             mapper, elsewhere = partial(map_shards, spec, task, emit), partial(offload, spec, emit)
             return execute(task, emit, mapper=mapper, offload=elsewhere, stopping=stopping)
     except (Exception, SystemExit) as error:

@@ -49,6 +49,7 @@ class WorkerGroup:
     nccl: bool
     variables: Mapping[str, str]
     """Set before each worker's process starts."""
+    selector: Mapping[str, str]
 
 
 def run(spec: TaskSpec, group: WorkerGroup) -> Outcome:
@@ -81,7 +82,8 @@ def _trainer(spec: TaskSpec, group: WorkerGroup, scratch: str) -> Any:
             num_workers=group.size,
             use_gpu=bool(group.request.get("GPU")),
             resources_per_worker={name: n for name, n in group.request.items() if n},
-            label_selector={_LABEL: f"!{group.id}"},  # Every node passes; it only marks the group.
+            # Every node passes the second, which only marks the group.
+            label_selector={**group.selector, _LABEL: f"!{group.id}"},
         ),
         run_config=RunConfig(
             name=group.id,
@@ -148,10 +150,10 @@ def _run_rank(spec: TaskSpec) -> Record | None:
     if rank:
         needed = broadcast_from_rank_zero(False)
         if needed:
-            with watching(spec.events) as stopping:
+            with watching(spec.events, spec.key) as stopping:
                 run_other_rank(task, join(), stopping)
         return None
-    with reporting(spec.events, spec.key) as emit, watching(spec.events) as stopping:
+    with reporting(spec.events, spec.key) as emit, watching(spec.events, spec.key) as stopping:
         record = execute(task, emit, join_group, stopping=stopping)
     if not joined:
         broadcast_from_rank_zero(False)

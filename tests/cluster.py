@@ -99,6 +99,10 @@ class Cluster:
     def kill(self, node):
         kill_tree(node.pid)
 
+    def drain(self, node):
+        """As Ray does when a node gets SIGTERM."""
+        self._ask(drain=node.id)
+
     def promise(self, *node_types):
         """Report what nodes may come, each as its resources, just as Ray's autoscaler does."""
         self._ask(node_types=node_types)
@@ -126,7 +130,7 @@ def _host():
     os.dup2(2, 1)
     from ray import cluster_utils
     from ray._raylet import GcsClient
-    from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
+    from ray.core.generated.autoscaler_pb2 import ClusterConfig, DrainNodeReason, NodeGroupConfig
 
     from plait.services.environment import environment
 
@@ -138,6 +142,9 @@ def _host():
                 node = cluster.add_node(**request["node"])
             raylet = node.all_processes["raylet"][0].process
             answer = {"address": cluster.address, "id": node.node_id, "pid": raylet.pid}
+        elif "drain" in request:
+            reason = DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION
+            GcsClient(cluster.address).drain_node(request["drain"], reason, "a test", 0)
         else:
             groups = [NodeGroupConfig(resources=r, max_count=1) for r in request["node_types"]]
             config = ClusterConfig(node_group_configs=groups)

@@ -3,6 +3,7 @@
 import csv
 import random
 import time
+from pathlib import Path
 
 from plait.api.composition import App
 from plait.pipelines.planning.plan import compile_plan
@@ -45,6 +46,12 @@ def states(result):
 
 def series(trial, metric, step="train"):
     return {n: values[metric] for n, values in trial.records[step].series if metric in values}
+
+
+def logged_folder(client, run_id):
+    """Of the run's model in a local MLflow."""
+    (output,) = client.get_run(run_id).outputs.model_outputs
+    return Path(client.get_logged_model(output.model_id).artifact_location.removeprefix("file://"))
 
 
 def wait_for(condition, seconds=180):

@@ -185,3 +185,20 @@ def faulty_proxy(upstream):
             yield proxy
         finally:
             proxy.shutdown()
+
+
+@contextmanager
+def chromium_page(server):
+    """A page that can reach only that address."""
+    from playwright.sync_api import sync_playwright
+
+    quiet = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+    quiet += ["--disable-background-networking", "--disable-component-update"]
+    own = (f"{server}/", f"blob:{'/'.join(server.split('/')[:3])}/")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program("chromium"), args=quiet)
+        context = browser.new_context(viewport={"width": 1500, "height": 900})
+        context.route(lambda url: not url.startswith(own), lambda route: route.abort())
+        context.set_default_timeout(120_000)  # It only keeps a broken test from hanging.
+        yield context.new_page()
+        browser.close()

@@ -31,6 +31,7 @@ spec:
         spec:
           restartPolicy: Never
           securityContext: *user
+          terminationGracePeriodSeconds: 900
           containers:
             - name: worker
               image: plait:cpu
@@ -45,6 +46,7 @@ spec:
         spec:
           restartPolicy: Never
           securityContext: *user
+          terminationGracePeriodSeconds: 900
           tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
           containers:
             - name: worker
@@ -61,6 +63,7 @@ spec:
         spec:
           restartPolicy: Never
           securityContext: *user
+          terminationGracePeriodSeconds: 900
           nodeSelector:
             cloud.google.com/gke-tpu-accelerator: tpu-v5-lite-podslice
             cloud.google.com/gke-tpu-topology: 1x1

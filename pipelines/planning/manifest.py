@@ -76,6 +76,8 @@ class Cluster(Config):
     """A running Ray cluster. Without this or RAY_ADDRESS, Plait starts a private one."""
     cpus: PositiveInt | None = None
     """The size of a private cluster; by default the whole machine."""
+    max_concurrent: PositiveInt | None = None
+    """The most steps that the launch runs at once."""
     retries: NonNegativeInt = 5
     """How often a step is started again after its process or node has died."""
 
@@ -88,6 +90,8 @@ class Tracking(Config):
     experiment: str = Field("plait", min_length=1)
     log_model: bool = True
     """Whether the trained model is logged as `runs:/ID/model`."""
+    checkpoint_gb: NonNegativeFloat = 1
+    """The most that the final checkpoint may add to it on a server, so that it can be resumed."""
     register_as: str | None = Field(None, pattern=r"^[^/:]{1,256}$")
     """A name in MLflow's model registry, which gets the model as a new version."""
     relaunch_of: str | None = None

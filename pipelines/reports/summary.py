@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from urllib.parse import quote
 
 from plait.credentials import scrub
 from plait.pipelines.metrics.evidence import is_bound, with_interval
@@ -14,7 +15,7 @@ from plait.pipelines.planning.plan import Plan
 from plait.pipelines.scheduling.sweep import Sweep
 from plait.pipelines.scheduling.trial import Trial
 
-_NAME_LENGTH, _VALUE_LENGTH, _ROWS = 56, 24, 12
+_NAME_LENGTH, _VALUE_LENGTH, _ROWS = 200, 24, 12
 PLUMBING = re.compile(
     r"(tracking|cluster|hydra|store|objective|search)\b|(name|experiment|cache|imports)$"
     r"|checkpoint\.(every|minutes|keep|milestones)|train\.(log_every|eval_every|check_memory)"
@@ -24,26 +25,34 @@ _VAGUE = ("op", "name", "kind", "seed", "config", "base", "in", "context", "prec
 
 
 def run_name(plan: Plan, overrides: Sequence[str]) -> str:
-    """As in `char_lm lr=0.003 seed=2`.
+    """As in `char_lm lr=0.003 seed=2`. The data comes last, since the dashboard shows it too."""
+    origin = plan.manifest.tracking.relaunch_of
+    words = [plan.name, *([f"from={origin[:8]}"] if origin else []), *_settings(overrides)]
+    return " ".join(words)[:_NAME_LENGTH]
 
-    Where not all fit, the data's go first, since the dashboard shows the data set beside the name,
-    and then those that were typed first.
-    """
+
+def trial_name(plan: Plan, varied: Sequence[str]) -> str:
+    """As in `lr=0.003 seed=2 char_lm`. The dashboard's column shows only a name's beginning."""
+    return " ".join([*_settings(varied), plan.name])[:_NAME_LENGTH]
+
+
+def headline_metrics(metrics: Collection[str]) -> list[str]:
+    """Those that score a split, without their intervals and details."""
+    splits = [key.removesuffix("/count") for key in metrics if key.endswith("/count")]
+    names = (f"{split}/{metric.name}" for split in splits for metric in all_metrics().values())
+    return [name for name in dict.fromkeys(names) if name in metrics]
+
+
+def _settings(overrides: Sequence[str]) -> list[str]:
     given = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
     telling = {key: value for key, value in given.items() if not PLUMBING.match(key)}
-    words: dict[str, str] = {}
-    for key, short in _shortened(telling).items():
-        value = scrub(telling[key], key.rpartition(".")[2]).rstrip("/").rpartition("/")[2]
+    short, words = _shortened(telling), []
+    for key in sorted(telling, key=lambda key: key.startswith("data.")):
+        value = scrub(telling[key].strip("'\""), key.rpartition(".")[2])
+        value = value.rstrip("/").rpartition("/")[2]
         value = value if len(value) <= _VALUE_LENGTH else f"…{value[1 - _VALUE_LENGTH :]}"
-        words[key] = f"{short}={value}" if value else short
-    for key in sorted(words, key=lambda key: not key.startswith("data."))[:-1]:
-        if len(" ".join(words.values())) > _NAME_LENGTH:
-            del words[key]
-    origin = plan.manifest.tracking.relaunch_of
-    marks = [f"from={origin[:8]}"] if origin else []
-    if len(words) < len(telling):
-        marks.append("…")
-    return " ".join([plan.name, *marks, *words.values()])
+        words.append(f"{short[key]}={value}" if value else short[key])
+    return words
 
 
 def sweep_name(sweep: Sweep) -> str:
@@ -80,6 +89,8 @@ def describe(trial: Trial) -> str:
         by_state.setdefault(step.state, []).append(literal(name) + seconds)
     paragraphs.append(" ".join(f"**{s}**: {', '.join(names)}." for s, names in by_state.items()))
     errors = [literal(str(error).splitlines()[0][:300]) for error in dict.fromkeys(trial.errors)]
+    if earlier := result.resumed_from:
+        paragraphs.append(f"It went on from run [{literal(earlier[:8])}](#/runs/{quote(earlier)}).")
     if result.status in ("failed", "killed", "stopped"):
         paragraphs.insert(0, f"**{result.status.capitalize()}.** {'; '.join(errors[:3])}".strip())
     return "\n\n".join(filter(None, paragraphs))
@@ -108,10 +119,13 @@ def literal(text: str) -> str:
 
 
 def _shortened(keys: Collection[str]) -> dict[str, str]:
-    """Each key's last part, where that is enough to know it by."""
+    """Each key's last part, where that is enough to know it by. A step's keeps the step's name."""
     endings = {key: key.rpartition(".")[2] for key in keys}
-    uses = Counter(endings.values())
-    return {
-        key: key if uses[ending] > 1 or ending in _VAGUE or key.startswith("~") else ending
-        for key, ending in endings.items()
-    }
+    uses, short = Counter(endings.values()), {}
+    for key, ending in endings.items():
+        is_enough = uses[ending] == 1 and ending not in _VAGUE and not key.startswith("~")
+        if key.startswith("steps."):
+            short[key] = key.removeprefix("steps.").replace(".config.", ".", 1)
+        else:
+            short[key] = ending if is_enough else key
+    return short

@@ -26,6 +26,7 @@ from plait.pipelines.files import new_folder
 from plait.pipelines.planning.cache import CacheKey, find_cached, graph_digest, named_files
 from plait.pipelines.planning.plan import PlannedStep
 from plait.pipelines.scheduling.beginnings import Beginnings
+from plait.pipelines.scheduling.system_metrics import with_system_metrics
 from plait.pipelines.store import Record, Store, inventory
 from plait.pipelines.store.formats import write_json
 from plait.pipelines.store.mirror import CheckpointMirror
@@ -56,6 +57,8 @@ class Task:
     """Of a training that may go on from a checkpoint of any other that begins alike."""
     after: tuple[str, ...] = ()
     """The keys of the shared stretches that this launch has run for it."""
+    label: str = ""
+    """Its trial and its step, for Ray's dashboard."""
 
     @property
     def beginnings(self) -> Beginnings | None:
@@ -101,6 +104,7 @@ def execute(
     """`join_group` is called only if the step has to run. The other ranks call `run_other_rank`."""
     planned, key = task.planned, task.key.digest
     emit(Progress(0, 0))
+    emit = with_system_metrics(emit, planned.setting.backend) if planned.step.uses_backend else emit
     waiting = Note("waiting for another launch that is running this very step")
     with (
         located(planned.place),

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from operator import attrgetter
 from typing import Protocol, TypeAlias
 
 from plait.errors import PlaitError, Stopped
@@ -16,7 +15,7 @@ from plait.pipelines.planning.cache_misses import KeyHistory
 from plait.pipelines.planning.plan import Plan
 from plait.pipelines.scheduling.execution import Task
 from plait.pipelines.scheduling.trial import Trial
-from plait.pipelines.scheduling.unfinished import TrainingOrigin, predecessor
+from plait.pipelines.scheduling.unfinished import TrainingOrigin, begun_by, predecessor
 from plait.pipelines.store import Record, Store
 
 Deliver: TypeAlias = Callable[[str, Event | Record | PlaitError], None]
@@ -176,8 +175,10 @@ class Scheduler:
         origin, concurrent_steps = None, 0
         if step.resume_field:
             origin = TrainingOrigin.of(trial.plan, name, task.key, trial.records)
-            if attrgetter(step.resume_field)(step) != "never":
+            if step.resumes():
                 task = replace(task, inherits=predecessor(self.store, trial.plan, task.key, origin))
+                if earlier := begun_by(self.store, task.inherits or task.key.digest):
+                    trial.result.resumed_from = earlier
         if step.uses_backend:
             # Sizes are known by now, so a later step's mismatch is found before the long wait.
             trial.plan.retyped({done: record.type for done, record in trial.records.items()})
@@ -190,7 +191,9 @@ class Scheduler:
             observer.on_launch(trial)
         if origin:
             origin.save(self.store, task.key, trial.result.run_id)
-        self.executor.submit(replace(task, run_id=trial.result.run_id), concurrent_steps)
+        label = f"{trial.result.name or trial.plan.name}: {name}"
+        task = replace(task, run_id=trial.result.run_id, label=label)
+        self.executor.submit(task, concurrent_steps)
         self._waiting[task.key.digest] = [(trial, name)]
 
     def _finish(self, trial: Trial, name: str, record: Record, *, ran: bool) -> None:

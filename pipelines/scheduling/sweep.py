@@ -51,6 +51,7 @@ class Sweep:
     """For a search, plans that between them try each choice and each end of each range."""
     status: Status = "running"
     run_id: str | None = None
+    url: str | None = None
     refusal: InputError | None = None
     """Why its scores do not compare, once a `Referee` has found that they do not."""
     computed: int = 0

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
 from plait.errors import PlaitError
-from plait.pipelines.context import CheckpointsAt, Event, Metrics, Note
+from plait.pipelines.context import CheckpointsAt, Event, Metrics, Note, Waiting
 from plait.pipelines.planning.metric_names import MetricNames
 from plait.pipelines.planning.plan import Plan, check_best
 from plait.pipelines.store import Record
+from plait.pipelines.store.run_index import run_id_in
 from plait.pipelines.store.run_model import MAIN_BENCHMARK
 from plait.pipelines.store.runs import RunResult, State, Status, StepResult
 
@@ -41,6 +43,12 @@ class Trial:
         self.observers: list[Observer] = []
         steps = {name: StepResult(planned.step.op) for name, planned in plan.steps.items()}
         self.result = RunResult(steps=steps, model=plan.model)
+        for step in (planned.step for planned in plan.steps.values()):
+            for field in step.runs:
+                if run := run_id_in(str(attrgetter(field)(step))):
+                    self.result.uses.append(run)
+                    if field == step.resume_field:
+                        self.result.resumed_from = run
         self.metric_names = MetricNames(plan)
         self.records: dict[str, Record] = {}
         self.errors: list[PlaitError] = []
@@ -55,7 +63,8 @@ class Trial:
 
     def tell(self, name: str, event: Event) -> None:
         """Pass an event on, unless a retry or a replay has brought it again."""
-        if self.result.steps[name].state == "waiting" and name not in self.records:
+        has_begun = name not in self.records and not isinstance(event, Waiting)
+        if self.result.steps[name].state == "waiting" and has_begun:
             self._change(name, "running")
         if isinstance(event, CheckpointsAt):
             self.result.steps[name].checkpoints = event.address
@@ -64,7 +73,7 @@ class Trial:
                 return  # Results count only once the artifact is stored.
             values = {self.metric_names.of(name, k): v for k, v in event.values.items()}
             event = replace(event, values=values)
-        if isinstance(event, Metrics | Note):
+        if isinstance(event, Metrics | Note) and not isinstance(event, Waiting):
             mark = (name, event.text if isinstance(event, Note) else (event.step, *event.values))
             if mark in self._told:
                 return

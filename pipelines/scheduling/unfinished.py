@@ -124,6 +124,12 @@ class _Unfinished:
     origin: TrainingOrigin
 
 
+def begun_by(store: Store, key: str) -> str | None:
+    """The run that last worked on an unfinished training, if that has a checkpoint."""
+    run_id = store.volume.read_if_whole(f"origins/{key}.json").get("run_id")
+    return run_id if run_id and updates_among(store.volume.names(f"checkpoints/{key}")) else None
+
+
 def predecessor(store: Store, plan: Plan, key: CacheKey, now: TrainingOrigin) -> str | None:
     """The key under which other versions left this very training unfinished.
 

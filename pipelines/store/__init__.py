@@ -9,6 +9,8 @@ bases/DIGEST.json   which artifact has a file of weights that later models share
 leases/KEY          who is making it
 launches/ID/        a running launch's heartbeat, and the keys that it needs
 runs/ID.json        where a run's artifacts are
+uploads/            large inputs of jobs, and models from MLflow, by digest
+found/              runs that were found in MLflow, for the other nodes
 origins/KEY.json    what those checkpoints are the training of
 courses/KEY-*.json  what decides a training's updates, so that others can go on from its checkpoints
 keys/, spool/       each step's latest keys; what MLflow has yet to be told

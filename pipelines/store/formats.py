@@ -75,6 +75,13 @@ def _with_best_score(fields: Fields) -> Fields:
     return fields
 
 
+def _without_summaries(fields: Fields) -> Fields:
+    """A model that waits for MLflow used to be described in a tag of its run."""
+    for write in fields["letters"]:
+        write.get("model", {}).pop("summary", None)
+    return fields
+
+
 FORMATS: dict[str, Format] = {
     "model.json": Format(2, {1: lambda fields: _with_task(_with_body_outputs(fields))}),
     "checkpoint.json": Format(2, {1: _with_best_score}),
@@ -92,7 +99,9 @@ FORMATS: dict[str, Format] = {
     "indexes/*": Format(1),
     "bases/*": Format(1),
     "keys/*": Format(1),
-    "spool/*/*": Format(2),
+    "spool/*/*": Format(3, {2: _without_summaries}),
+    "uploads/lists/*": Format(1),
+    "found/*/*": Format(1),
     "*": Format(1),  # Leases and heartbeats, which last only as long as a launch.
 }
 """By the end of a file's path. The first that matches counts."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import re
 import shutil
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,15 +20,18 @@ from plait.pipelines.store.launches import presences
 from plait.pipelines.store.record import Record
 from plait.pipelines.store.remote import LISTING_FILE
 from plait.pipelines.store.shards import drop_shards
+from plait.pipelines.store.uploads import LISTS, remove_upload
 from plait.pipelines.store.weight_names import base_digest
 
 _KEY = re.compile(r"[0-9a-f]{32}")
 _DIGEST = re.compile(r"\b[0-9a-f]{32}(?:[0-9a-f]{32})?\b")
 _AREAS = ("artifacts", "checkpoints", "shards")
 
-Kind = Literal["left over", "artifact", "trained model", "checkpoints", "user's step", "unknown"]
+Kind = Literal[
+    "left over", "artifact", "upload", "trained model", "checkpoints", "user's step", "unknown"
+]
 """An `artifact` is any other result of a built-in step. What is `unknown` has lost its record."""
-REPRODUCIBLE: tuple[Kind, ...] = ("left over", "artifact")
+REPRODUCIBLE: tuple[Kind, ...] = ("left over", "artifact", "upload")
 MODELS: tuple[Kind, ...] = ("trained model", "checkpoints")
 EVERYTHING: tuple[Kind, ...] = get_args(Kind)
 
@@ -54,21 +57,33 @@ class StoreEntry:
     known_as: frozenset[str] = frozenset()
     """The digests by which another artifact may point to it."""
     points_to: frozenset[str] = frozenset()
+    runs: tuple[str, ...] = ()
+    """Those that have used it."""
+    users: frozenset[str] = frozenset()
+    """Their owners."""
+
+
+class _Use(NamedTuple):
+    """A run that has a step with some key."""
+
+    run: str
+    user: str | None
+    when: float
 
 
 def entries(store: Store) -> list[StoreEntry]:
     """The most recently used first."""
-    volume, used = store.volume, dict[str, float]()
-    for name in volume.names("runs"):
-        when = volume.modified(f"runs/{name}") or 0
-        for key in _keys_of_run(store, name.removesuffix(".json")):
-            used[key] = max(used.get(key, 0), when)
+    volume, uses = store.volume, defaultdict[str, list[_Use]](list)
+    for run_id, run in volume.read_all("runs"):
+        use = _Use(run_id, run.get("user"), volume.modified(f"runs/{run_id}.json") or 0)
+        for key in set(_keys_in(run)):
+            uses[key].append(use)
     keys = {name for area in _AREAS for name in volume.names(area)}
     partials = (store.root / "artifacts").glob(f"{PARTIAL}*")
     keys |= {path.name.removeprefix(PARTIAL)[:32] for path in partials}
     found = (_entry(store, key) for key in keys if _KEY.fullmatch(key))
-    dated = (replace(entry, used=max(entry.used, used.get(entry.key, 0))) for entry in found)
-    return sorted(dated, key=lambda entry: (-entry.used, entry.key))
+    held = [*(_as_used(entry, uses[entry.key]) for entry in found), *_uploads(store)]
+    return sorted(held, key=lambda entry: (-entry.used, entry.key))
 
 
 def size_of(held: Iterable[StoreEntry]) -> int:
@@ -98,10 +113,25 @@ def in_use(store: Store) -> set[str]:
     return keys
 
 
-def disposable(store: Store, kinds: Collection[Kind], before: float) -> list[StoreEntry]:
-    """Those last used before a time, less what a live launch needs or a kept one points to."""
+def disposable(
+    store: Store, kinds: Collection[Kind], before: float, user: str | None = None
+) -> list[StoreEntry]:
+    """Those last used before a time and, if a user is given, by nobody else."""
+
+    def may_go(entry: StoreEntry) -> bool:
+        return entry.kind in kinds and entry.used < before and (not user or entry.users <= {user})
+
+    return _unneeded(store, may_go)
+
+
+def only_used_by(store: Store, run_id: str) -> list[StoreEntry]:
+    return _unneeded(store, lambda entry: entry.runs == (run_id,))
+
+
+def _unneeded(store: Store, may_go: Callable[[StoreEntry], bool]) -> list[StoreEntry]:
+    """Those that may go, less what a live launch needs or a kept one points to."""
     held, live = entries(store), in_use(store)
-    kept = [e for e in held if e.key in live or e.kind not in kinds or e.used >= before]
+    kept = [entry for entry in held if entry.key in live or not may_go(entry)]
     rest = [entry for entry in held if entry not in kept]
     while kept:
         wanted = frozenset().union(*(entry.points_to for entry in kept))
@@ -113,6 +143,11 @@ def disposable(store: Store, kinds: Collection[Kind], before: float) -> list[Sto
 def prune(store: Store, doomed: Iterable[StoreEntry]) -> Iterator[StoreEntry]:
     """Remove each that is still not in use, and give those that went."""
     for entry in doomed:
+        if entry.kind == "upload":
+            if entry.key not in in_use(store):
+                remove_upload(store, entry.key)
+                yield entry
+            continue
         with suppress(Busy), store.lease(entry.key, give_way):
             if _entry(store, entry.key).kind == entry.kind and _remove(store, entry):
                 yield entry
@@ -152,6 +187,22 @@ def _remove(store: Store, entry: StoreEntry) -> bool:
     return True
 
 
+def _as_used(entry: StoreEntry, uses: Collection[_Use]) -> StoreEntry:
+    used = max([entry.used, *(use.when for use in uses)])
+    users = frozenset(use.user for use in uses if use.user)
+    return replace(entry, used=used, runs=tuple(use.run for use in uses), users=users)
+
+
+def _uploads(store: Store) -> Iterator[StoreEntry]:
+    lists = dict(store.volume.read_all(LISTS))
+    sizes = {key: {d: size for size, d in each["files"].values()} for key, each in lists.items()}
+    listed = Counter(digest for files in sizes.values() for digest in files)
+    for key, files in sizes.items():
+        links = tuple(Link(digest, size, listed[digest]) for digest, size in files.items())
+        used, named = store.volume.modified(f"{LISTS}/{key}.json") or 0, min(lists[key]["files"])
+        yield StoreEntry(key, "upload", named, links, used, users=frozenset([lists[key]["user"]]))
+
+
 def _entry(store: Store, key: str) -> StoreEntry:
     volume = store.volume
     files = {
@@ -161,9 +212,9 @@ def _entry(store: Store, key: str) -> StoreEntry:
     }
     local = list((store.root / "artifacts").glob(f"{PARTIAL}{key}-*/**/*"))
     if volume.is_folder:
-        links = tuple(_links([*local, *(store.root / name for name in files)]))
+        links = tuple(links_of([*local, *(store.root / name for name in files)]))
     else:
-        links = (*_links(local), *(Link(name, size) for name, size in files.items()))
+        links = (*links_of(local), *(Link(name, size) for name, size in files.items()))
     written = (volume.modified(max(files)) if files else None) or 0
     record = store.recorded(key)
     kind = _kind(record) if record else "unknown" if store.holds(key) else "left over"
@@ -194,7 +245,7 @@ def _kind(record: dict[str, Any]) -> Kind:
     return "trained model" if type["kind"] == "model" and type.get("updates") else "artifact"
 
 
-def _links(paths: Iterable[Path]) -> Iterator[Link]:
+def links_of(paths: Iterable[Path]) -> Iterator[Link]:
     for path in paths:
         with suppress(FileNotFoundError):  # A live step has just renamed it.
             if not path.is_dir():
@@ -203,5 +254,8 @@ def _links(paths: Iterable[Path]) -> Iterator[Link]:
 
 
 def _keys_of_run(store: Store, run_id: str) -> list[str]:
-    steps = store.volume.read_if_whole(f"runs/{run_id}.json").get("steps", {})
-    return [step["key"] for step in steps.values() if "key" in step]
+    return _keys_in(store.volume.read_if_whole(f"runs/{run_id}.json"))
+
+
+def _keys_in(run: dict[str, Any]) -> list[str]:
+    return [step["key"] for step in run.get("steps", {}).values() if "key" in step]

@@ -63,11 +63,11 @@ class RemoteStore(Store):
     def mirror(self, key: str, files: Inventory) -> Path:
         """The local folder, once these files of the artifact are in it and known to be whole."""
         folder = self.folder(key)
-        for name in _inside(files):
+        for name in inside(files):
             self._link_base(folder / name, besides=key)
         with FileLock(self.root / "downloads" / key):
             folder.mkdir(parents=True, exist_ok=True)
-            for name in _inside(files):
+            for name in inside(files):
                 if first_damaged(folder, one := {name: files[name]}):
                     self.volume.download(f"artifacts/{key}/{name}", folder / name)
                     if first_damaged(folder, one):
@@ -114,7 +114,7 @@ class RemoteStore(Store):
         folder = into or self.checkpoints(key)
         with FileLock(self.root / "downloads" / f"{key}-checkpoints"):
             there, here = self._listing(key), _stamps(folder)
-            for name in _inside(there):
+            for name in inside(there):
                 if here.get(name) == there[name] or self._link_base(folder / name):
                     continue
                 if self.volume.download(f"checkpoints/{key}/{name}", folder / name):
@@ -221,7 +221,7 @@ def _stamps(folder: Path, wanted: Callable[[str], bool] = lambda name: True) -> 
     return stamps
 
 
-def _inside(names: Iterable[str]) -> Iterator[str]:
+def inside(names: Iterable[str]) -> Iterator[str]:
     """A list in a shared store must not be able to name a file outside its folder."""
     for name in names:
         if name.startswith("/") or ".." in name.split("/"):

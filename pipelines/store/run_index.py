@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from plait.errors import InputError
-from plait.pipelines.store import store_at
-from plait.pipelines.store.home import home, writable_home
+from plait.pipelines.store import found_runs, store_at
+from plait.pipelines.store.home import home
 from plait.pipelines.store.remote import fetch, is_stored_remotely
 from plait.pipelines.store.run_checkpoints import checkpoint_of, split_reference
 from plait.pipelines.store.run_model import BEST, MAIN_BENCHMARK, RunModel, choose_model
@@ -21,7 +21,6 @@ from plait.pipelines.store.stored_wiring import stored_record, stored_wiring
 from plait.pipelines.store.volume import Volume
 
 LAST = "last"
-_COPIES = "found"
 
 
 @dataclass(frozen=True)
@@ -69,14 +68,8 @@ def indexes(store: str | None = None) -> list[RunIndex]:
     return [RunIndex(Volume(str(home()))), RunIndex(store_at(store).volume)]
 
 
-def keep_copy(run: RunResult | None) -> None:
-    """Let `read_run` have a run from elsewhere. It does not become this project's `last`."""
-    if run:
-        Volume(str(writable_home() / _COPIES)).write(f"runs/{run.run_id}.json", run.to_json())
-
-
 def read_run(run_id: str) -> RunResult:
-    for index in (*indexes(), RunIndex(Volume(str(home() / _COPIES)))):
+    for index in (*indexes(), *map(RunIndex, found_runs.places())):
         if run := index.read(run_id):
             return run
     places = " or ".join(index.volume.location for index in indexes())
@@ -92,7 +85,11 @@ def model_folder(name: str) -> str:
     if not is_run_id(run_id) or Path(name).is_dir():
         return name
     run = read_run(run_id)
-    return str(checkpoint_of(run_id, _training_of(run), which) if which else _scored_model(run))
+    if not which.isdigit():
+        copy = found_runs.files_of(run_id, "checkpoint" if which else "model")
+        if copy and (folder := copy / BEST if which == BEST else copy).is_dir():
+            return str(folder)
+    return str(checkpoint_of(run_id, training_of(run), which) if which else _scored_model(run))
 
 
 def _scored_model(run: RunResult) -> Path:
@@ -121,12 +118,15 @@ def _scored_model(run: RunResult) -> Path:
 def checkpoint_folder(reference: str) -> Path:
     """The local folder of the checkpoint, or of the checkpoints, that a run or an address names."""
     if is_run_id(reference) and not Path(reference).exists():
-        training = _training_of(read_run(reference))
-        return fetch(str(training.checkpoints or training.path))
+        training, copy = (
+            training_of(read_run(reference)),
+            found_runs.files_of(reference, "checkpoint"),
+        )
+        return copy or fetch(str(training.checkpoints or training.path))
     return Path(model_folder(reference)).expanduser()
 
 
-def _training_of(run: RunResult) -> StepResult:
+def training_of(run: RunResult) -> StepResult:
     """The latest that it began on its model."""
     for step in (run.steps[name] for name in model_of_run(run).lineage):
         if step.checkpoints or (step.op.startswith("train.") and step.path):

@@ -48,12 +48,21 @@ class RunResult:
     """As the dashboard shows it."""
     started: float | None = None
     """In seconds since 1970. Format 1 has neither this nor a name."""
+    user: str | None = None
+    url: str | None = None
+    """Its page, if it is logged to a server."""
+    resumed_from: str | None = None
+    """The run whose checkpoint it went on from."""
+    uses: list[str] = field(default_factory=list)
+    """The runs that its manifest names."""
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> RunResult:
         steps = {name: StepResult(**step) for name, step in fields["steps"].items()}
         run = RunResult(fields["status"], fields["run_id"], fields["metrics"], steps)
         run.name, run.started = fields.get("name"), fields.get("started")
+        run.user, run.resumed_from = fields.get("user"), fields.get("resumed_from")
+        run.url, run.uses = fields.get("url"), fields.get("uses", [])
         if model := fields.get("model"):
             run.model = RunModel(tuple(model["lineage"]), model["checkpoint"])
         return run

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
-from typing import Any
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 from plait.api.composition import App
+from plait.api.overrides import from_mapping
 from plait.api.planning import preview_grid, preview_manifest, preview_model
 from plait.api.process_state import state_restored
+from plait.api.progress import PlainLines, announce
+from plait.api.results import Result
 from plait.api.sweeps import plan_grid, plan_search, run_sweep
 from plait.errors import InputError
 from plait.pipelines.planning.plan import compile_plan
@@ -16,42 +20,50 @@ from plait.pipelines.scheduling.sweep import Sweep
 from plait.pipelines.scheduling.trial import Trial
 from plait.services.launch import Launch
 
+Overrides: TypeAlias = Mapping[str, Any] | Sequence[str] | str
+"""By key, or as the words of a command line."""
+
 
 @state_restored()
 def run(
-    overrides: Sequence[str] | str = (), *, multirun: bool = False, config_dir: str | None = None
-) -> dict[str, Any]:
-    """Run a manifest, and give what its `result.json` holds.
+    overrides: Overrides = (),
+    *,
+    multirun: bool = False,
+    config_dir: str | None = None,
+    progress: bool | None = None,
+) -> Result:
+    """Run a manifest, and give what its `result.json` holds. In a notebook it shows `progress`.
 
     A failed step raises its error. In a sweep or a search it does not: read each trial's status.
     """
     app = App(config_dir)
-    work = prepare(app, _listed(overrides), multirun)
+    work = prepare(app, _listed(app, overrides, sweep=multirun), multirun)
+    shown = "ipykernel" in sys.modules if progress is None else progress
     if isinstance(work, Sweep):
-        run_sweep(app, work)
-        return work.to_json()
-    with Launch([work.plan]) as launch:
+        run_sweep(app, work, shown=shown)
+        return Result.of(work)
+    work.observers += [PlainLines()] if shown else []
+    with Launch([work.plan], announce=announce if shown else None) as launch:
         launch.run([work])
     if work.errors:
         raise work.errors[0]
-    return work.result.to_json()
+    return Result.of(work)
 
 
 def prepare(app: App, overrides: Sequence[str], multirun: bool) -> Trial | Sweep:
     """Compose and check all that a launch is to run."""
-    job = None if multirun else app.job(overrides)
-    if job is None:
-        return plan_grid(app, overrides)
-    source, output = job
-    compiled = compile_plan(source)
-    return (
-        plan_search(app, compiled, output) if compiled.manifest.search else Trial(compiled, output)
-    )
+    with app.lines_named(overrides):
+        job = None if multirun else app.job(overrides)
+        if job is None:
+            return plan_grid(app, overrides)
+        source, output = job
+        plan = compile_plan(source)
+        return plan_search(app, plan, output) if plan.manifest.search else Trial(plan, output)
 
 
 @state_restored()
 def plan(
-    overrides: Sequence[str] | str = (),
+    overrides: Overrides = (),
     *,
     multirun: bool = False,
     model: str | None = None,
@@ -60,7 +72,8 @@ def plan(
     mfu: float | None = None,
 ) -> dict[str, Any]:
     """Check a manifest, or cost a `model` alone, and give what `plait plan --json` prints."""
-    app, listed = App(config_dir), _listed(overrides)
+    app = App(config_dir)
+    listed = _listed(app, overrides, sweep=multirun)
     if multirun and (model or device or mfu):
         raise InputError("model, device and mfu are for one trial", hint="leave out multirun")
     if multirun:
@@ -69,5 +82,7 @@ def plan(
     return found.timed(device, mfu).to_json()
 
 
-def _listed(overrides: Sequence[str] | str) -> list[str]:
-    return shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
+def _listed(app: App, overrides: Overrides, *, sweep: bool = False) -> list[str]:
+    if isinstance(overrides, Mapping):
+        return list(from_mapping(overrides, sweep=sweep))
+    return app.as_overrides(shlex.split(overrides) if isinstance(overrides, str) else overrides)

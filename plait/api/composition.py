@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +24,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from plait.api.choices import restore_choices
+from plait.api.choices import leaves, overridden_keys, restore_choices
 from plait.api.grid import Grid, resolves_alike
 from plait.api.hydra_internals import (
     ConfigLoaderImpl,
@@ -38,10 +41,12 @@ from plait.api.hydra_job import (
 from plait.api.hydra_settings import refuse_overrides, refuse_unsupported
 from plait.api.model_source import apply_source
 from plait.api.only_scoring import apply_evaluate
+from plait.api.overrides import PLACEMENT, meant_key, readable, with_placements
 from plait.api.references import learn_references, linked
 from plait.api.run_references import RunReferences
 from plait.api.variants import VARIANTS
 from plait.api.yaml_files import UserFiles
+from plait.api.yaml_lines import line_of
 from plait.credentials import learn
 from plait.errors import InputError, PlaitError, suggest
 from plait.ops.schema import validate
@@ -63,6 +68,8 @@ _SECTIONS = (
     "bench",
     "generate",
 )
+_GROUPS = ("experiment", "pipeline", "backend", "data", "tokenizer", "model", "optimizer")
+_STRUCTURE = re.compile(r"(steps|with_source|model\.(graph|definitions|inputs|\w*outputs))\.")
 _REFERENCE = re.compile(r"\$\{(?:[\w.]+:\s*)?\.*(\w+)")
 
 
@@ -75,14 +82,38 @@ class App:
         version.setbase("1.3")
         setup_globals()
         JobRuntime().set("name", "plait")
-        search_path = create_config_search_path("pkg://plait.conf")
         Plugins.instance().register(UserFiles)
         if config_dir and not Path(config_dir).is_dir():
             raise InputError(f"there is no folder {config_dir}", place="--config-dir")
-        for folder in ("conf", config_dir):
-            if folder and Path(folder).is_dir():
-                search_path.prepend("user", f"{UserFiles.scheme()}://{Path(folder).absolute()}")
-        self.hydra = Hydra("plait", ConfigLoaderImpl(search_path))
+        self.other_folders = [Path(config_dir).absolute()] if config_dir else []
+        """Of the user's config groups, besides ./conf. A later one wins."""
+        self._chosen: list[str] = []
+        self.hydra = self._new_hydra()
+
+    def as_overrides(self, words: Sequence[str]) -> list[str]:
+        """One for each word. A bare one is an experiment, by its name or its file."""
+        is_bare = ("=" not in word and not word.startswith("~") for word in words)
+        pairs = zip(words, is_bare, strict=True)
+        return [self._experiment(word) if bare else readable(word) for word, bare in pairs]
+
+    def explain_flag(self, flag: str, value: str, flags: Iterable[str]) -> InputError:
+        key = meant_key(flag.removeprefix("--").replace("-", "_"), self._keys())
+        if flag.removeprefix("--") in self.hydra.config_loader.list_groups(""):
+            key = flag.removeprefix("--")
+        hint = f"settings have no dashes: write {key}={value}" if key else suggest(flag, flags)
+        return InputError("unknown option", place=flag, hint=hint)
+
+    @contextmanager
+    def lines_named(self, overrides: Sequence[str]) -> Iterator[None]:
+        """An error about a key that is in a file of the user's gets that file and line."""
+        try:
+            yield
+        except InputError as error:
+            single = [o for o in overrides if "," not in o and not o.startswith("hydra.mode")]
+            with suppress(InputError):
+                if line := line_of(error.place, self.files(single), overridden_keys(overrides)):
+                    error.place = f"{line}: {error.place}"
+            raise
 
     def compose(self, overrides: Sequence[str]) -> Composed:
         """The manifest alone. No output folder is made."""
@@ -153,8 +184,46 @@ class App:
     def _resolved(self, config: DictConfig) -> Composed:
         return resolved(without_hydra(config), typed_overrides(config), self.runs)
 
+    def _new_hydra(self) -> Hydra:
+        search_path = create_config_search_path("pkg://plait.conf")
+        for folder in filter(Path.is_dir, (Path("conf").absolute(), *self.other_folders)):
+            search_path.prepend("user", f"{UserFiles.scheme()}://{folder}")
+        return Hydra("plait", ConfigLoaderImpl(search_path))
+
+    def _experiment(self, word: str) -> str:
+        file = Path(word).expanduser()
+        if file.suffix == ".yml":
+            raise InputError("Hydra reads only files that end in .yaml", place=word)
+        if file.suffix != ".yaml":
+            if word in self.hydra.config_loader.get_group_options("experiment"):
+                return readable(f"experiment={word}")
+            is_key = word in self._keys() or file.exists()
+            options = self.hydra.config_loader.get_group_options("experiment")
+            form = f"data.path={word}" if file.exists() else f"{word}=VALUE"
+            hint = f"a setting is written as {form}" if is_key else suggest(word, options)
+            raise InputError(f"there is no experiment named {word!r}", hint=hint)
+        if not file.is_file():
+            raise InputError(f"there is no file {word}")
+        # To Hydra, the file's folder becomes the group `experiment`.
+        folder = Path(tempfile.mkdtemp(prefix="plait-"))
+        weakref.finalize(self, shutil.rmtree, folder)
+        (folder / "experiment").symlink_to(file.parent.absolute())
+        self.other_folders.append(folder)
+        self.hydra = self._new_hydra()
+        return readable(f"experiment={file.stem}")
+
+    def _keys(self) -> list[str]:
+        """The settings of the manifest with the groups that were last chosen."""
+        with suppress(HydraException, InputError):
+            config = self.hydra.compose_config(self.config_name, self._chosen, RunMode.RUN)
+            keys = (key for key, _ in leaves(OmegaConf.to_container(without_hydra(config))))
+            return [key for key in keys if not _STRUCTURE.match(key)]
+        return []
+
     def _config(self, overrides: Sequence[str], mode: RunMode) -> DictConfig:
         refuse_overrides(overrides)
+        overrides = with_placements(overrides)
+        self._chosen = [o for o in overrides if o.partition("=")[0] in _GROUPS and "," not in o]
         try:
             config = self.hydra.compose_config(self.config_name, list(overrides), mode)
         except AssertionError as error:  # OmegaConf's, as for +hydra.sweeper.params.seed=...
@@ -178,6 +247,9 @@ class App:
         if found := re.search(r"Could not override '([^']+)'\.\s+To append", text):
             key, keys = found[1], _keys_beside(error.__cause__)
             hint = suggest(key.rpartition(".")[2], keys) or f"to add a new key, write +{key}=..."
+            meant = meant_key(key, self._keys())
+            if meant and meant.rpartition(".")[0] != key.rpartition(".")[0]:
+                hint = f"did you mean {meant}?"
             return _replaces_section(key) or InputError("unknown key", place=key, hint=hint)
         if found := re.search(r"Could not find '(\w+)/([^']+)'", text):
             options = self.hydra.config_loader.get_group_options(found[1])
@@ -208,6 +280,7 @@ def resolved(config: DictConfig, overrides: Sequence[str], runs: RunReferences) 
         raise InputError("unknown key", place=key, hint=hint)
     for override in overrides:
         _refuse_lost(override, unused)
+        _refuse_unknown_step(override, raw.get("steps"))
     values: Any = {
         key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
         if OmegaConf.is_config(value := config[key])
@@ -256,6 +329,14 @@ def _refuse_lost(override: str, unused: frozenset[str]) -> None:
         raise InputError(f"no step of this pipeline uses `{key.split('.')[0]}`", place=key)
     if refusal := _replaces_section(key):
         raise refusal
+
+
+def _refuse_unknown_step(override: str, steps: Any) -> None:
+    if (found := PLACEMENT.match(override.lstrip("+"))) and isinstance(steps, dict):
+        known = [name for name, step in steps.items() if step and "op" in step]
+        if found[1] not in known and not isinstance(steps.get(found[1]), str):
+            place = f"steps.{found[1]}"
+            raise InputError("there is no such step", place=place, hint=suggest(found[1], known))
 
 
 def _replaces_section(key: str) -> InputError | None:

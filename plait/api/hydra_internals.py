@@ -4,6 +4,7 @@ Hydra's public API composes one config. It has no way to put a user's folder bef
 one, to expand a sweep without launching it, or to answer Hydra's own command-line flags.
 """
 
+from argparse import ArgumentParser
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,10 +25,19 @@ __all__ = [
     "FileConfigSource",
     "Hydra",
     "create_config_search_path",
-    "get_args_parser",
     "get_overrides_dirname",
     "hydra_globals_restored",
+    "hydra_parser",
 ]
+
+
+def hydra_parser() -> ArgumentParser:
+    """The help of one of its flags is no string, and argparse cannot print it."""
+    parser = get_args_parser()
+    for action in parser._actions:
+        if not isinstance(action.help, str):
+            action.help = "install or uninstall shell completion"
+    return parser
 
 
 @contextmanager

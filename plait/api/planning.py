@@ -39,7 +39,8 @@ from plait.services.runs import RunFinder
 
 
 def preview_manifest(app: App, overrides: Sequence[str]) -> Preview:
-    plan = compile_plan(app.compose(overrides))
+    with app.lines_named(overrides):
+        plan = compile_plan(app.compose(overrides))
     return preview(plan, open_store(plan), local=cluster.is_private(plan.manifest.cluster))
 
 

@@ -10,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from plait.errors import InputError, located
 from plait.pipelines.planning.manifest import written_at
 from plait.pipelines.step import all_steps
+from plait.pipelines.store.found_runs import Part
 from plait.services.runs import RunFinder
 
 _NOT_RUNS = ("", "auto", "never")
@@ -20,21 +21,23 @@ class RunReferences:
 
     def __init__(self) -> None:
         self.ids: dict[str, str] = {}
+        self._found: set[tuple[str, Part]] = set()
         self._replaced: set[tuple[str, str]] = set()
 
     def resolve(self, config: DictConfig, overrides: Sequence[str]) -> None:
         typed = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
-        for key in _keys_for_runs(OmegaConf.to_container(config)):
+        for key, part in _keys_for_runs(OmegaConf.to_container(config)):
             reference = OmegaConf.select(config, key, throw_on_resolution_failure=False)
             if isinstance(reference, int | float):  # Hydra reads the prefix 12e4 as a number.
                 reference = typed.get(key)
             if not isinstance(reference, str) or reference in _NOT_RUNS:
                 continue
-            if reference not in self.ids:
+            if (reference, part) not in self._found:
                 store, uri = (OmegaConf.select(config, at) for at in ("store", "tracking.uri"))
                 with located(key):
                     finder = RunFinder(store and str(store), uri and str(uri))
-                    self.ids[reference] = finder.model(reference)
+                    self.ids[reference] = finder.model(self.ids.get(reference, reference), part)
+                self._found.add((reference, part))
             if self.ids[reference] != reference:
                 OmegaConf.update(config, key, self.ids[reference])
                 self._replaced.add((key, reference))
@@ -56,11 +59,12 @@ class RunReferences:
         return rewritten
 
 
-def _keys_for_runs(manifest: Any) -> Iterator[str]:
-    """Where the fields are set that its steps declare as `runs`."""
+def _keys_for_runs(manifest: Any) -> Iterator[tuple[str, Part]]:
+    """Where the fields are set that its steps declare as `runs`, and what each takes of a run."""
     steps, declared = manifest.get("steps"), all_steps()
     for name, spec in steps.items() if isinstance(steps, dict) else ():
         step = declared.get(str(spec.get("op"))) if isinstance(spec, dict) else None
         for field in step.runs if step else ():
             for part in ("base", "config"):
-                yield written_at(manifest, f"steps.{name}.{part}.{field}")
+                key = written_at(manifest, f"steps.{name}.{part}.{field}")
+                yield key, "checkpoint" if step and step.op.startswith("train.") else "model"

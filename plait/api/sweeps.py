@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from plait.api.composition import App
+from plait.api.progress import SweepLines, announce
 from plait.errors import InputError, PlaitError, suggest
 from plait.pipelines.planning.manifest import Composed
 from plait.pipelines.planning.plan import Plan, compile_plan
 from plait.pipelines.scheduling.sweep import Referee, Sweep, varied
 from plait.pipelines.scheduling.trial import Trial
 from plait.services.launch import Launch
-
-Watch = Callable[[Trial], None]
-"""Called with each trial before it starts, to add observers."""
 
 
 def plan_grid(app: App, overrides: Sequence[str]) -> Sweep:
@@ -51,14 +49,14 @@ def plan_search(app: App, plan: Plan, output: Path) -> Sweep:
     return Sweep(plan, output, overrides, extremes=ends)
 
 
-def run_sweep(app: App, sweep: Sweep, watch: Watch = lambda trial: None) -> None:
+def run_sweep(app: App, sweep: Sweep, *, shown: bool = False) -> None:
     """A trial's failure is left in it. Scores that do not compare are an error of the sweep."""
-    with Launch(sweep.plans, sweep) as launch:
+    with Launch(sweep.plans, sweep, announce if shown else None) as launch:
         referee = Referee(sweep, launch.stop)
         searching = sweep.plan.manifest.search
         for trials in _rounds(app, sweep, launch) if searching else [sweep.trials]:
             for trial in trials:
-                watch(trial)
+                trial.observers += [SweepLines(trial)] if shown else []
                 trial.observers.append(referee)
             launch.run(trials)
             if sweep.refusal:

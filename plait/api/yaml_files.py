@@ -25,7 +25,7 @@ class UserFiles(FileConfigSource):
         return "plait"
 
     def load_config(self, config_path: str) -> ConfigResult:
-        path = Path(self.path, self._normalize_file_name(config_path))
+        path = Path(self.path, self._normalize_file_name(config_path)).resolve()
         text = read_yaml_text(path)
         try:
             config = OmegaConf.create(text)

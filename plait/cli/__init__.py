@@ -9,8 +9,8 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from plait.cli.terminal import say
 from plait.errors import InputError, PlaitError, suggest
+from plait.terminal import say
 
 COMMANDS = {
     "run": "run a manifest",
@@ -19,6 +19,8 @@ COMMANDS = {
     "jobs": "list, follow and stop jobs",
     "peek": "show a training batch as the model sees it",
     "predict": "add a model's prediction to each row of a file",
+    "cluster": "start a cluster's head on this machine, or join one",
+    "runs": "list runs, or delete them",
     "generate": "continue a prompt with a model",
     "export": "write a model for use without Plait",
     "doctor": "say which backends work here, and check them",

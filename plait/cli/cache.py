@@ -13,7 +13,9 @@ from plait.cli.display import printable
 from plait.pipelines.store import Store, pruning, store_at
 from plait.pipelines.store.pruning import StoreEntry
 from plait.pipelines.training.budget import in_words
+from plait.services.launcher import current_user
 
+_RUNS_LISTED = 3
 _SECONDS = {"m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
@@ -26,6 +28,7 @@ def main(arguments: Sequence[str]) -> int:
     add("--older-than", type=_age, metavar="AGE", help="prune only what is unused for, say, 30d")
     add("--models", action="store_true", help="prune trained models and checkpoints too")
     add("--all", action="store_true", help="prune those, and what your own steps made, too")
+    add("--any-user", action="store_true", help="prune what other users' runs have used too")
     add("--dry-run", action="store_true", help="only say what prune would remove")
     args = parser.parse_args(arguments)
     store = store_at(args.store)
@@ -47,7 +50,8 @@ def _list(store: Store, args: argparse.Namespace) -> None:
 def _prune(store: Store, args: argparse.Namespace) -> None:
     kinds = pruning.REPRODUCIBLE + (pruning.MODELS if args.models else ())
     before = math.inf if args.older_than is None else time.time() - args.older_than
-    doomed = pruning.disposable(store, pruning.EVERYTHING if args.all else kinds, before)
+    kinds = pruning.EVERYTHING if args.all else kinds
+    doomed = pruning.disposable(store, kinds, before, None if args.any_user else current_user())
     removed = doomed if args.dry_run else list(pruning.prune(store, doomed))
     freed = pruning.freed_by(removed)
     _show(removed, freed, (), as_json=args.json)
@@ -55,6 +59,10 @@ def _prune(store: Store, args: argparse.Namespace) -> None:
         return
     verb = "would be removed from" if args.dry_run else "removed from"
     print(f"{len(removed)} item(s), {in_words(sum(freed))}, {verb} {store.location}")
+    others = (entry.users for entry in pruning.entries(store) if entry.kind in kinds)
+    if not args.any_user and (users := set().union(*others) - {current_user()}):
+        whose = printable(", ".join(sorted(users)))
+        print(f"kept: what runs of {whose} have used; to prune that too, add --any-user")
     if pruning.size_of(removed) > sum(freed):
         print("not counted: files that a kept artifact, or a model logged to MLflow, also links to")
 
@@ -68,13 +76,16 @@ def _show(
         return
     for entry, size in pairs:
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used)) if entry.used else ""
-        remark = f"{printable(entry.op)}{' (in use)' * (entry.key in live)}"
+        more = f" +{len(entry.runs) - _RUNS_LISTED}" if entry.runs[_RUNS_LISTED:] else ""
+        runs = ",".join(run[:8] for run in entry.runs[:_RUNS_LISTED]) + more
+        users = f" ({', '.join(sorted(entry.users))})" if entry.users else ""
+        remark = printable(f"{entry.op:<18}  {runs}{users}{' (in use)' * (entry.key in live)}")
         print(f"{entry.key}  {used:<16}  {in_words(size):>10}  {entry.kind:<13}  {remark}")
 
 
 def _fields(entry: StoreEntry, size: int, live: Collection[str]) -> dict[str, object]:
-    fields = {name: getattr(entry, name) for name in ("key", "kind", "op", "used")}
-    return fields | {"size": size, "in_use": entry.key in live}
+    fields = {name: getattr(entry, name) for name in ("key", "kind", "op", "used", "runs")}
+    return fields | {"users": sorted(entry.users), "size": size, "in_use": entry.key in live}
 
 
 def _age(text: str) -> float:

@@ -1,151 +1,48 @@
-"""Shows a run as it goes: a live table on a terminal, and plain lines anywhere else."""
+"""Prints a run's summary, and tables."""
 
 from __future__ import annotations
 
+import re
 import sys
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from collections import Counter
+from collections.abc import Sequence
 
-from plait.cli.terminal import say
-from plait.credentials import redact
-from plait.pipelines.context import Event, Note, Progress
 from plait.pipelines.metrics.evidence import interval_of, is_bound
-from plait.pipelines.scheduling.trial import Observer, Trial
-from plait.pipelines.store.runs import StepResult
+from plait.pipelines.metrics.metric import all_metrics
+from plait.pipelines.scheduling.trial import Trial
+from plait.terminal import printable
 
-if TYPE_CHECKING:
-    from rich.table import Table
-
-_SECONDS_BETWEEN_LINES = 5
-_COLOURS = {"running": "cyan", "ran": "green", "cached": "blue", "failed": "red"}
-
-
-@dataclass
-class _Pace:
-    """A step's progress since its first report, from which the time left follows."""
-
-    first: Progress
-    latest: Progress
-    since: float = field(default_factory=time.monotonic)
-
-    def words(self) -> str:
-        done, total = self.latest.done, self.latest.total
-        parts = [f"{done}/{total}", self.latest.detail]
-        if self.first.done < done < total:
-            left = (time.monotonic() - self.since) / (done - self.first.done) * (total - done)
-            parts.append(f"{duration(left)} left")
-        return "  ".join(filter(None, parts))
-
-
-class PlainLines(Observer):
-    """Prints each change of state and each note as a line, and progress now and then."""
-
-    def __init__(self, label: str = "") -> None:
-        self._label = label
-        self._paces: dict[str, _Pace] = {}
-        self._printed: dict[str, float] = {}
-
-    def on_state(self, trial: Trial, name: str) -> None:
-        step = trial.result.steps[name]
-        self._say(name, f"{step.state} {_remark(step)}")
-
-    def on_event(self, trial: Trial, name: str, event: Event) -> None:
-        if isinstance(event, Note):
-            self._say(name, event.text)
-        elif isinstance(event, Progress) and event.total:
-            pace = self._paces.get(name)
-            if not pace or event.total != pace.latest.total or event.done < pace.latest.done:
-                pace = self._paces[name] = _Pace(event, event)
-            pace.latest = event
-            self._progressed(name, pace)
-
-    def _progressed(self, name: str, pace: _Pace) -> None:
-        now = time.monotonic()
-        if name not in self._printed or now - self._printed[name] > _SECONDS_BETWEEN_LINES:
-            self._printed[name] = now
-            if pace.latest.done < pace.latest.total:
-                self._say(name, pace.words())
-
-    def _say(self, name: str, text: str) -> None:
-        say(f"[{self._label}{name}] {printable(text).rstrip()}", sys.stdout)
-
-
-class SweepLines(PlainLines):
-    """One trial's share of a sweep's output. Steps that another trial runs for it are left out."""
-
-    def __init__(self, trial: Trial) -> None:
-        super().__init__(f"{redact(' '.join(trial.varied))}: " if trial.varied else "")
-
-    def on_state(self, trial: Trial, name: str) -> None:
-        if trial.result.steps[name].reason and trial.result.steps[name].state != "skipped":
-            super().on_state(trial, name)
-
-    def on_event(self, trial: Trial, name: str, event: Event) -> None:
-        if trial.result.steps[name].reason:
-            super().on_event(trial, name, event)
-
-    def on_end(self, trial: Trial) -> None:
-        cached = all(step.state == "cached" for step in trial.result.steps.values())
-        self._say("trial", "cached" if cached else trial.result.status)
-
-
-class LiveTable(PlainLines):
-    """Only notes are printed as lines; they scroll above the table."""
-
-    def __init__(self, trial: Trial) -> None:
-        super().__init__()
-        self._trial = trial
-
-    def on_state(self, trial: Trial, name: str) -> None:
-        pass
-
-    def _progressed(self, name: str, pace: _Pace) -> None:
-        pass
-
-    def __rich__(self) -> Table:
-        from rich.progress_bar import ProgressBar
-        from rich.table import Table
-        from rich.text import Text
-
-        table = Table.grid(padding=(0, 2))
-        for name, step in self._trial.result.steps.items():
-            detail = Table.grid(padding=(0, 1))
-            if step.state == "running" and (pace := self._paces.get(name)):
-                bar = ProgressBar(pace.latest.total, pace.latest.done, width=8)
-                detail.add_row(bar, Text(pace.words(), no_wrap=True))
-            else:
-                detail.add_row(Text(_remark(step), "dim"))
-            table.add_row(Text(name), Text(step.state, _COLOURS.get(step.state, "dim")), detail)
-        return table
-
-
-@contextmanager
-def open_display(trial: Trial) -> Iterator[None]:
-    # A table that redraws itself would write over a debugger's prompt.
-    if not (sys.stdout.isatty() and trial.plan.manifest.cluster.ray):
-        trial.observers.append(PlainLines())
-        yield
-        return
-    from rich.live import Live
-
-    trial.observers.append(table := LiveTable(trial))
-    with Live(table, refresh_per_second=4):
-        yield
+_MOST_DETAILS = 12
 
 
 def print_summary(trial: Trial) -> None:
     result = trial.result
     print(f"\n{trial.plan.name}: {result.status}")
     metrics = {k: v for k, v in result.to_json()["metrics"].items() if not is_bound(k)}
+    groups = Counter(map(_group_of, metrics))
+    metrics = {k: v for k, v in metrics.items() if groups[_group_of(k)] <= _MOST_DETAILS}
     width = max(map(len, metrics), default=0)
     for name, value in metrics.items():
         bounds = interval_of(name, result.metrics)
         noise = f"  (95%: {number(bounds.low)} to {number(bounds.high)})" if bounds else ""
         print(f"  {printable(name):<{width}}  {number(value)}{noise}")
-    print(f"\nrun id   {result.run_id}\nresult   {trial.output}/result.json\nopen it  plait ui")
+    for group, count in groups.items():
+        if count > _MOST_DETAILS:
+            print(f"  {printable(group)}/...: {count:,} values, in result.json")
+    print(f"\nrun id   {result.run_id}\nresult   {trial.output}/result.json")
+    for name, record in trial.records.items():
+        for page in record.attachments if result.steps[name].path else ():
+            if page.endswith((".html", ".txt")):
+                print(printable(f"page     {result.steps[name].path}/{page}"))
+    print(f"open it  {result.url or f'plait ui {result.run_id}'}")
+
+
+def _group_of(metric: str) -> str:
+    """`validation/f1_class` for each class's F1. Other metrics are groups of one."""
+    for found in re.finditer(r"/([^/]+)(?=/)", metric):
+        if any(found[1] in each.detail_names for each in all_metrics().values()):
+            return metric[: found.end()]
+    return metric
 
 
 def print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
@@ -164,26 +61,6 @@ def aligned(rows: Sequence[Sequence[str]], numbers: int = 0) -> str:
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 10_000 else f"{value:.5g}"
-
-
-def duration(seconds: float) -> str:
-    minutes, whole = divmod(round(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60}h{minutes % 60:02}m"
-    if minutes:
-        return f"{minutes}m{whole:02}s"
-    return f"{seconds:.1f}s" if seconds < 10 else f"{seconds:.0f}s"
-
-
-def printable(text: str) -> str:
-    """Data and generated text must not be able to send the terminal commands."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
-
-
-def _remark(step: StepResult) -> str:
-    if step.state == "ran":
-        return f"in {duration(step.seconds)}"
-    return f"({step.reason})" if step.state == "running" and step.reason else ""
 
 
 def say_which_run(reference: str, run_id: str) -> None:

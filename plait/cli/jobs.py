@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import json
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import asdict
 
-from plait.cli.display import printable
+from plait.cli.display import aligned, printable
 from plait.credentials import redact
-from plait.services.jobs.client import Jobs
+from plait.errors import InputError
+from plait.services.jobs.client import Job, Jobs
+from plait.services.launcher import current_user
+
+_RUNS_LISTED = 3
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -17,22 +23,39 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("action", nargs="?", default="list", choices=("list", "logs", "stop"))
     parser.add_argument("job", nargs="?", help="a job's id, for logs and stop")
     parser.add_argument("--follow", "-f", action="store_true", help="show logs until the job ends")
+    parser.add_argument("--json", action="store_true", help="list them as JSON")
+    parser.add_argument("--any-user", action="store_true", help="stop a job that is not yours")
     add_address(parser)
     args = parser.parse_intermixed_args(arguments)
     if (args.action == "list") != (args.job is None):
         parser.error("logs and stop take a job's id, and list takes none")
     jobs = Jobs(args.address, allow_http=args.allow_http)
     if args.action == "list":
-        for job in jobs.all():
-            started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(job.started))
-            _show(f"{job.id:<28}{job.status:<11}{started}  {job.command}\n")
+        _list(jobs.all(), as_json=args.json)
     elif args.action == "stop":
+        if not args.any_user and (owner := jobs.get(args.job).user) != current_user():
+            whose = f"{owner}'s" if owner else "not known to be yours"
+            raise InputError(f"{args.job} is {whose}", hint="to stop it anyway, add --any-user")
         print(f"{args.job}: {jobs.stop(args.job).status}")
     elif args.follow:
         return follow(jobs, args.job)
     else:
-        _show(jobs.logs(args.job))
+        show(jobs.logs(args.job))
     return 0
+
+
+def _list(found: Sequence[Job], *, as_json: bool) -> None:
+    if as_json:
+        print(redact(json.dumps([asdict(job) for job in found], indent=2)))
+        return
+    rows = [("job", "status", "user", "name", "started", "step", "progress", "runs", "command")]
+    for job in found:
+        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(job.started))
+        more = f" +{len(job.run_ids) - _RUNS_LISTED}" if job.run_ids[_RUNS_LISTED:] else ""
+        runs = ",".join(run[:8] for run in job.run_ids[:_RUNS_LISTED]) + more
+        about = job.user or "", job.name or "", started, "" if job.ended else job.step
+        rows.append((job.id, job.status, *about, job.progress, runs, job.command))
+    show(f"{aligned(rows)}\n")
 
 
 def add_address(parser: argparse.ArgumentParser) -> None:
@@ -51,16 +74,16 @@ def add_address(parser: argparse.ArgumentParser) -> None:
 def follow(jobs: Jobs, name: str) -> int:
     """Show a job's log until it ends, and give its exit status. Ctrl-C leaves it running."""
     try:
-        job = jobs.follow(name, _show)
+        job = jobs.follow(name, show)
     except KeyboardInterrupt:
         stop = f"plait jobs stop {name} {jobs.options}"
         print(f"\n{name} goes on; to end it: {stop}", file=sys.stderr)
         raise
     if job.status == "FAILED" and job.exit_code is None:  # It never got as far as a log.
-        _show(f"{job.message}\n")
+        show(f"{job.message}\n")
     print(f"{name}: {job.status}")
     return job.exit_status
 
 
-def _show(text: str) -> None:
+def show(text: str) -> None:
     print(printable(redact(text)), end="", flush=True)

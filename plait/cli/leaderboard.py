@@ -21,4 +21,4 @@ def print_leaderboard(sweep: Sweep) -> None:
     print(f"run id   {sweep.run_id}\nresult   {sweep.output / 'result.json'}")
     for path in sweep.files:
         print(f"{_KINDS[path.suffix]:<8} {path}")
-    print("open it  plait ui")
+    print(f"open it  {sweep.url or f'plait ui {sweep.run_id}'}")

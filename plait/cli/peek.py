@@ -10,7 +10,6 @@ from textwrap import indent
 
 from plait.api.composition import App
 from plait.cli.display import printable
-from plait.cli.terminal import say
 from plait.errors import InputError
 from plait.pipelines.context import Event, Note
 from plait.pipelines.data.types import IMAGE
@@ -18,6 +17,7 @@ from plait.pipelines.planning.plan import compile_plan
 from plait.pipelines.reports.peek import CLOSE, OPEN, Peek, plan_for_data, step_to_peek_at
 from plait.pipelines.scheduling.trial import Observer, Trial
 from plait.services.launch import run_untracked
+from plait.terminal import say
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -6,7 +6,7 @@ import argparse
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from plait.cli.display import aligned, printable
 from plait.errors import InputError
@@ -19,6 +19,9 @@ from plait.pipelines.planning.costing.report import Report
 from plait.pipelines.scheduling.preview import Preview
 from plait.pipelines.training.rated_peaks import RATINGS
 
+if TYPE_CHECKING:
+    from plait.api.composition import App
+
 Row = Sequence[str]
 
 
@@ -28,6 +31,7 @@ def main(arguments: Sequence[str]) -> int:
     add("overrides", nargs="*", help="as for `plait run`")
     add("--multirun", "-m", action="store_true", help="check a sweep, and show what it shares")
     add("--config-dir", "-cd", help="another folder of config groups")
+    add("--from", dest="origin", metavar="RUN", help="start from its manifest, or from such a file")
     add("--model", metavar="NAME", help="cost a preset, file, folder, run or hub model alone")
     add("--json", action="store_true", help="print everything, as JSON")
     add("--depth", type=int, default=3, help="levels of the model's tree to show (default: 3)")
@@ -38,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
     args = parser.parse_intermixed_args(arguments)
     if args.multirun:
         return _sweep(args)
-    preview = _preview(args.model, args.overrides, args.config_dir).timed(args.device, args.mfu)
+    preview = _preview(args).timed(args.device, args.mfu)
     if (args.html or args.lowering) and not preview.model:
         raise InputError("no step of this pipeline makes a model", hint="give one with --model")
     if args.html and preview.model:
@@ -57,14 +61,13 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _sweep(args: argparse.Namespace) -> int:
-    from plait.api.composition import App
     from plait.api.planning import preview_grid
     from plait.cli.sweep_plan import sweep_plan
 
     for flag in ("model", "lowering", "html", "device", "mfu"):
         if getattr(args, flag):
             raise InputError("is for one trial", place=f"--{flag}", hint="leave out -m")
-    preview = preview_grid(App(args.config_dir), args.overrides)
+    preview = preview_grid(*_asked(args))
     text = (
         json.dumps(preview.to_json(), indent=2) if args.json else "\n\n".join(sweep_plan(preview))
     )
@@ -72,16 +75,27 @@ def _sweep(args: argparse.Namespace) -> int:
     return 0
 
 
-def _preview(model: str | None, overrides: Sequence[str], config_dir: str | None) -> Preview:
-    if model and not (overrides or config_dir) and (report := cost_packaged(model)):
+def _preview(args: argparse.Namespace) -> Preview:
+    model, has_manifest = args.model, args.overrides or args.config_dir or args.origin
+    if model and not has_manifest and (report := cost_packaged(model)):
         return Preview({}, report)
-    from plait.api.composition import App
     from plait.api.planning import preview_manifest, preview_model
 
-    app = App(config_dir)
+    app, overrides = _asked(args)
     return (
         preview_manifest(app, overrides) if model is None else preview_model(app, model, overrides)
     )
+
+
+def _asked(args: argparse.Namespace) -> tuple[App, list[str]]:
+    from plait.api.composition import App
+    from plait.api.relaunch import adopt
+
+    app = App(args.config_dir)
+    overrides = app.as_overrides(args.overrides)
+    if args.origin:
+        adopt(app, args.origin, overrides)
+    return app, overrides
 
 
 def _write(path: Path, page: str) -> None:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import sys
-from pathlib import Path
 
 from plait.cli import main
 from plait.errors import PlaitError
-from plait.services.jobs.submission import FILE, Submission
+from plait.services.jobs.large_inputs import fetch_all
+from plait.services.jobs.submission import Submission
 from plait.services.jobs.workspace import enter_job
+from plait.services.privacy import restore_home
 
 if __name__ == "__main__":
     try:
+        restore_home()
         enter_job()
-        Submission.model_validate_json(Path(FILE).read_bytes()).adopt()
+        Submission.of_job().adopt()
+        fetch_all()
     except PlaitError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import logging
 import os
 import re
@@ -17,7 +18,6 @@ from plait.credentials import redact
 from plait.errors import InputError, PlaitError
 from plait.services.cluster import TOKEN_HINT, auth_token
 from plait.services.environment import environment
-from plait.services.versions import differences, versions
 
 _CONNECT_SECONDS = 10
 _RECONNECTIONS = 30
@@ -32,6 +32,12 @@ class Job:
     id: str
     status: str
     """Ray's: PENDING, RUNNING, SUCCEEDED, FAILED or STOPPED."""
+    user: str | None
+    """None for a job that `plait submit` did not send."""
+    name: str | None
+    step: str
+    progress: str
+    run_ids: list[str]
     command: str
     started: float
     exit_code: int | None
@@ -57,7 +63,8 @@ class Jobs:
         """`secrets` says that credentials besides the cluster's token are to be sent."""
         self.address = _api_address(address)
         token = auth_token()
-        in_clear = self.address.startswith("http://") and not _on_loopback(self.address)
+        self.on_loopback = _on_loopback(self.address)
+        in_clear = self.address.startswith("http://") and not self.on_loopback
         if in_clear and not allow_http and (token or secrets or "@" in self.address):
             exposed = "the cluster's token" if token else "your credentials"
             raise InputError(
@@ -70,7 +77,7 @@ class Jobs:
         """What another command needs in order to reach the same cluster."""
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         with self._direct():
-            self._ray_version = self._greet(headers)
+            self._greet(headers)
         from ray.job_submission import JobSubmissionClient
 
         for module in ("dashboard_sdk", "job.sdk"):
@@ -80,17 +87,22 @@ class Jobs:
             self._client = JobSubmissionClient(self.address, headers=headers)
 
     def submit(
-        self, name: str, entrypoint: str, command: str, archive: Path, variables: Mapping[str, str]
+        self,
+        name: str,
+        entrypoint: str,
+        metadata: dict[str, str],
+        archive: Path,
+        variables: Mapping[str, str],
+        packages: list[str],
     ) -> None:
-        """`command` is how the job is listed, and `archive` becomes its working directory."""
-        if found := differences({"Ray": self._ray_version}, versions(), "this machine"):
-            raise InputError(f"the cluster has {found}", hint="install the same version on both")
+        """`metadata` is how the job is listed, and `archive` becomes its working directory."""
+        runtime = {"working_dir": str(archive), "env_vars": {**_STOP_GRACE, **variables}}
         with self._errors():
             self._client.submit_job(
                 submission_id=name,
                 entrypoint=entrypoint,
-                runtime_env={"working_dir": str(archive), "env_vars": {**_STOP_GRACE, **variables}},
-                metadata={"command": command},
+                runtime_env=runtime | ({"pip": packages} if packages else {}),
+                metadata=metadata,
             )
 
     def all(self) -> list[Job]:
@@ -144,7 +156,7 @@ class Jobs:
             time.sleep(1)
 
     def _greet(self, headers: Mapping[str, str]) -> str:
-        """The cluster's Ray version. Ray's own client would wait for it without limit."""
+        """Ask for its version. Ray's own client would wait for the answer without limit."""
         import requests
 
         try:
@@ -164,7 +176,7 @@ class Jobs:
 
     def _direct(self) -> AbstractContextManager[None]:
         """HTTP_PROXY would take even a request for loopback off this machine, with its token."""
-        return environment({"no_proxy": "*"} if _on_loopback(self.address) else {})
+        return environment({"no_proxy": "*"} if self.on_loopback else {})
 
     @contextmanager
     def _errors(self, name: str | None = None) -> Iterator[None]:
@@ -198,10 +210,16 @@ def _on_loopback(address: str) -> bool:
 
 
 def _job(details: Any) -> Job:
+    metadata = details.metadata or {}
     return Job(
         id=details.submission_id,
         status=details.status.value,
-        command=(details.metadata or {}).get("command", details.entrypoint),
+        user=metadata.get("user"),
+        name=metadata.get("job_name"),
+        step=metadata.get("step", ""),
+        progress=metadata.get("progress", ""),
+        run_ids=json.loads(metadata.get("run_ids", "[]")),
+        command=metadata.get("command", details.entrypoint),
         started=(details.start_time or 0) / 1000,
         exit_code=details.driver_exit_code,
         message=details.message or "",

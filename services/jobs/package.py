@@ -18,7 +18,7 @@ from plait.pipelines.planning.local_files import destinations, files_at, files_r
 from plait.pipelines.planning.plan import Plan
 
 MAX_BYTES = 90 * 2**20
-"""Ray takes about 100 MiB."""
+"""Of the archive's files. Ray takes about 100 MiB."""
 CONFIG_DIR = ".config-dir"
 """Where a `--config-dir` is in the job, since it may lie outside the project."""
 _KEY_FILE = re.compile(
@@ -34,6 +34,8 @@ class Package:
 
     files: Mapping[Path, Path]
     """The local file for each path in the job."""
+    large: Mapping[Path, Path]
+    """Likewise, for those that do not fit in the archive, the largest first."""
     expected: Sequence[Path]
     """Named by absolute paths, so the cluster must have them already."""
     withheld: Sequence[Path]
@@ -41,7 +43,7 @@ class Package:
 
     @property
     def size(self) -> int:
-        return sum(file.stat().st_size for file in self.files.values())
+        return sum(file.stat().st_size for file in (*self.files.values(), *self.large.values()))
 
     def write(self, archive: Path, texts: Mapping[str, str]) -> None:
         with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as out:
@@ -55,15 +57,16 @@ class Package:
 def gather(
     plans: Sequence[Plan],
     configs: Sequence[tuple[Path, str]],
-    config_dir: str | None,
+    config_dirs: Sequence[Path],
     included: Sequence[str],
+    packages: Mapping[Path, Path],
 ) -> Package:
     """`configs` are the YAML files of the manifests, each by its folder and its name there."""
     named: dict[Path, str] = {}
-    moved: dict[Path, Path] = {}
+    moved = dict(packages)
     for folder, name in configs:
-        if config_dir and folder == Path(config_dir).absolute():
-            moved[Path(CONFIG_DIR, name)] = folder / name
+        if folder in config_dirs:
+            moved[Path(CONFIG_DIR, name)] = Path(os.path.relpath((folder / name).resolve()))
         else:
             named[Path("conf" if folder == Path("conf").absolute() else folder, name)] = "conf"
     for text in map(os.path.relpath, included):
@@ -77,9 +80,10 @@ def gather(
     given = [*map(os.path.relpath, included), *(plan.source.values for plan in plans)]
     withheld = _unnamed_keys([path for path in named if not path.is_absolute()], given)
     sent = {p: place for p, place in named.items() if not (p.is_absolute() or p in withheld)}
-    _refuse_unsendable(sent)
-    files = {Path(os.path.normpath(path)): path for path in sent}
-    return Package(files | moved, expected, withheld)
+    _refuse_outside(sent)
+    large = _largest(sent, MAX_BYTES - sum(file.stat().st_size for file in moved.values()))
+    files = {Path(os.path.normpath(path)): path for path in sent if path not in large}
+    return Package(files | moved, {Path(os.path.normpath(p)): p for p in large}, expected, withheld)
 
 
 def _unnamed_keys(paths: Sequence[Path], given: object) -> list[Path]:
@@ -98,7 +102,7 @@ def _refuse_lost_results(plan: Plan) -> None:
             )
 
 
-def _refuse_unsendable(named: Mapping[Path, str]) -> None:
+def _refuse_outside(named: Mapping[Path, str]) -> None:
     shared = "put it on storage that the cluster shares, and name it by its absolute path"
     for path, place in named.items():
         if Path(os.path.normpath(path)).parts[0] == "..":
@@ -107,12 +111,17 @@ def _refuse_unsendable(named: Mapping[Path, str]) -> None:
                 place=place,
                 hint=f"link to it from this folder, or {shared}",
             )
+
+
+def _largest(named: Mapping[Path, str], room: int) -> dict[Path, int]:
+    """The fewest files without which the rest fit. Configs and modules are needed at once."""
     sizes = {path: path.stat().st_size for path in named}
-    if (total := sum(sizes.values())) > MAX_BYTES:
-        largest = max(sizes, key=sizes.__getitem__)
-        raise InputError(
-            f"the job's files come to {total / 2**20:,.0f} MiB, and the limit is "
-            f"{MAX_BYTES // 2**20} MiB; the largest is {largest}",
-            place=named[largest],
-            hint=shared,
-        )
+    excess, large = sum(sizes.values()) - room, {}
+    for path in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        if excess > 0 and named[path] not in ("conf", "imports"):
+            large[path] = sizes[path]
+            excess -= sizes[path]
+    if excess > 0:
+        cause = f"the job's packages, modules and configs exceed {MAX_BYTES // 2**20} MiB"
+        raise InputError(cause, hint="let the cluster install large packages from an index")
+    return large

@@ -19,7 +19,7 @@ from mlflow import MlflowClient
 from plait.credentials import redact, scrub
 from plait.errors import PlaitError
 from plait.pipelines.store import Store
-from plait.services.tracking.client import experiment_id, fitted, valid_key
+from plait.services.tracking.client import dashboard_url, experiment_id, fitted, run_page, valid_key
 from plait.services.tracking.outages import backoff, first_cause, is_outage
 from plait.services.tracking.writes import Write, encoded, kind_of, send
 
@@ -53,12 +53,15 @@ class BufferedClient:
         self._down_since = self._next_try = 0.0
         self._warned = False
 
-    def create_run(self, experiment: str, name: str, tags: Mapping[str, str]) -> str:
-        """The new run's id."""
+    def create_run(
+        self, experiment: str, name: str, tags: Mapping[str, str]
+    ) -> tuple[str, str | None]:
+        """The new run's id, and its address if there is a server."""
         found = self._call_now(lambda: experiment_id(self._direct, experiment))
         tags = _storable({**tags, LAUNCH_TAG: self._store.launch or ""})
         run = self._call_now(lambda: self._direct.create_run(found, None, tags, redact(name)))
-        return run.info.run_id
+        server = dashboard_url(self._direct.tracking_uri)
+        return run.info.run_id, server and server + run_page(found, run.info.run_id)
 
     def log_batch(
         self,

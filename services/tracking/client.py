@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -23,7 +23,10 @@ from plait.services.tracking.outages import first_cause, patiently
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-MODEL_FOLDER = "model"
+MODEL_NAME, CHECKPOINT_FOLDER = "model", "checkpoint"
+# Without this, or the tag, the dashboard opens in its layout for tracing LLM applications.
+LAYOUT = "workflowType=machine_learning"
+_KIND_TAG, _KIND = "mlflow.experimentKind", "custom_model_development"
 TIMEOUT_VARIABLE = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 _LONGEST_KEY, _LONGEST_VALUE = 250, 6000
 _ANSWER_SECONDS = 20
@@ -84,7 +87,7 @@ def experiment_id(client: MlflowClient, name: str) -> str:
             # Without a server, MLflow would put artifacts under the current folder.
             location = None if is_server(client.tracking_uri) else (home() / "mlruns").as_uri()
             try:
-                client.create_experiment(name, location)
+                client.create_experiment(name, location, {_KIND_TAG: _KIND})
             except Exception:  # The lock is this machine's, and another may have been quicker.
                 if not client.get_experiment_by_name(name):
                     raise
@@ -97,7 +100,22 @@ def experiment_id(client: MlflowClient, name: str) -> str:
             hint="restore it, or choose another name",
         )
     check_artifact_root(experiment.artifact_location)
+    if _KIND_TAG not in experiment.tags:
+        with suppress(Exception):  # It may be a colleague's, and not this user's to change.
+            client.set_experiment_tag(experiment.experiment_id, _KIND_TAG, _KIND)
     return experiment.experiment_id
+
+
+def run_page(experiment: str, run: str) -> str:
+    """Its path in the dashboard."""
+    return f"/#/experiments/{experiment}/runs/{run}?{LAYOUT}"
+
+
+def dashboard_url(uri: str) -> str | None:
+    """Where people find the server, which a cluster's nodes may know by another name."""
+    url = os.environ.get("PLAIT_DASHBOARD_URL") or uri
+    is_web = url.startswith(("http://", "https://"))
+    return re.sub(r"://[^/]*@", "://", url).rstrip("/") if is_web else None
 
 
 def check_artifact_root(location: str) -> None:

@@ -20,7 +20,7 @@ from plait.credentials import redact
 from plait.errors import InputError, PlaitError
 from plait.pipelines.store import store_at
 from plait.pipelines.store.home import home
-from plait.services.tracking.client import mlflow_settings, open_client
+from plait.services.tracking.client import LAYOUT, mlflow_settings, open_client, run_page
 
 HOST = "127.0.0.1"
 
@@ -87,14 +87,14 @@ def _mlflow_at(path: Path, uri: str) -> Iterator[subprocess.Popen[bytes]]:
 
 
 @mlflow_settings()
-def landing_page(uri: str) -> str:
-    """The table of runs of the experiment that had the latest run."""
+def landing_page(uri: str, run: str | None = None) -> str:
+    """A run's page, or else the table of runs of the experiment that had the latest."""
     client = open_client(uri)
+    if run:
+        return run_page(client.get_run(run).info.experiment_id, run)
     runs = client.search_runs([e.experiment_id for e in client.search_experiments()], max_results=1)
-    # Without this, the dashboard opens in its layout for tracing LLM applications.
-    layout = "workflowType=machine_learning"
     page = f"/{runs[0].info.experiment_id}/runs" if runs else ""
-    return f"/#/experiments{page}?{layout}"
+    return f"/#/experiments{page}?{LAYOUT}"
 
 
 def _listening(path: Path) -> bool:

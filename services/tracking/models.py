@@ -1,4 +1,4 @@
-"""Logs a run's model as an MLflow model, and registers it.
+"""Describes a run's model as an MLflow model, and queues it to be logged and registered.
 
 Each logged model has all of its own files, so that deleting one run breaks no other. In a local
 artifact folder the weights are hard links to the store's files.
@@ -6,22 +6,22 @@ artifact folder the weights are hard links to the store's files.
 
 from __future__ import annotations
 
-import json
-from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
-from plait.credentials import redact
+from plait.pipelines.artifacts import ATTACHMENTS
+from plait.pipelines.checkpoints.checkpoint import MARKER
 from plait.pipelines.planning.versions import version_of
 from plait.pipelines.reports.product import Product
+from plait.pipelines.reports.summary import headline_metrics
 from plait.pipelines.store.formats import write_json
-from plait.services.tracking.client import MODEL_FOLDER
+from plait.pipelines.store.record import own_files
+from plait.services.tracking.client import MODEL_NAME
 from plait.services.tracking.model_code import model_code
+from plait.services.versions import requirement
 
 if TYPE_CHECKING:
-    from mlflow.models import Model
-
     from plait.services.tracking.buffered_client import BufferedClient
 
 CODE, USAGE_FILE = "code", "usage.json"
@@ -37,8 +37,8 @@ def log_model(
     from plait.services.tracking.writes import encoded
 
     with TemporaryDirectory() as scratch:
-        folder = Path(scratch, MODEL_FOLDER)
-        model = _describe(folder, run_id, product)
+        folder = Path(scratch, MODEL_NAME)
+        _describe(folder, run_id, product)
         files = (path for path in sorted(folder.rglob("*")) if path.is_file())
         written = {
             path.relative_to(folder).as_posix(): encoded(path.read_bytes()) for path in files
@@ -48,7 +48,9 @@ def log_model(
         "stored": list(product.files.values()),
         "written": written,
         "upload": upload,
-        "summary": json.dumps([model.get_tags_dict()]),
+        "task": product.model.task,
+        "scores": headline_metrics(product.trial.result.metrics),
+        "checkpoint": _checkpoint_files(product),
     }
     client.enqueue(run=run_id, model=fields)
 
@@ -62,7 +64,23 @@ def register(client: BufferedClient, run_id: str, product: Product, name: str) -
     client.enqueue(run=run_id, register_as=name, digest=product.digest)
 
 
-def _describe(folder: Path, run_id: str, product: Product) -> Model:
+def _checkpoint_files(product: Product) -> dict[str, str]:
+    """The address of each file of the final checkpoint that the model lacks, if they are small."""
+    trial, training = product.trial, product.training
+    if not (training and (record := trial.records.get(training.name)) and MARKER in record.files):
+        return {}
+    stored = trial.records[product.step].files
+    logged = {stored[path][1] for path in product.files.values()}
+    sizes = {
+        name: size
+        for name, (size, digest) in own_files(record.type.kind, record.files).items()
+        if digest not in logged and not name.startswith(f"{ATTACHMENTS}/")
+    }
+    is_small = sum(sizes.values()) <= trial.plan.manifest.tracking.checkpoint_gb * 2**30
+    return {name: f"{trial.result.steps[training.name].path}/{name}" for name in sizes if is_small}
+
+
+def _describe(folder: Path, run_id: str, product: Product) -> None:
     """Write all of the MLflow model but Plait's own files."""
     import mlflow.pyfunc
     from mlflow.models import Model
@@ -71,14 +89,13 @@ def _describe(folder: Path, run_id: str, product: Product) -> Model:
 
     usage = product.usage()
     signature, example = interface(product, usage)
-    model = Model(artifact_path=MODEL_FOLDER, run_id=run_id)
     mlflow.pyfunc.save_model(
         str(folder),
         loader_module="plait.services.tracking.pyfunc",
-        mlflow_model=model,
+        mlflow_model=Model(run_id=run_id),
         signature=signature,
         input_example=example,
-        pip_requirements=[*_requirements(), *_pinned(product.model.libraries())],
+        pip_requirements=[requirement(), *_pinned(product.model.libraries())],
         model_config={"backend": "cpu"},
     )
     code = model_code(product.trial.plan, product.model)
@@ -89,21 +106,8 @@ def _describe(folder: Path, run_id: str, product: Product) -> Model:
     stored = product.trial.records[product.step].files
     digests = {name: stored[path][1] for name, path in product.files.items()}
     write_json(folder / USAGE_FILE, {"usage": fields, "weights": None, "files": digests})
-    return model
 
 
 def _pinned(libraries: list[str]) -> list[str]:
     versions = {name: version_of(name) for name in libraries if name not in ("numpy", "torch")}
     return [f"{name}=={version}" for name, version in versions.items() if version]
-
-
-def _requirements() -> list[str]:
-    """Plait from wherever it came from here: the name alone could be another's package."""
-    origin = Path(__file__).parents[3].as_uri()
-    if version_of("plait"):
-        if not (direct := metadata.distribution("plait").read_text("direct_url.json")):
-            return [f"plait=={version_of('plait')}"]
-        fields = json.loads(direct)
-        vcs = fields.get("vcs_info")
-        origin = f"{vcs['vcs']}+{fields['url']}@{vcs['commit_id']}" if vcs else fields["url"]
-    return [f"plait @ {redact(origin)}"]

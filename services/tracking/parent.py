@@ -14,7 +14,7 @@ from plait.pipelines.reports.summary import describe_sweep, sweep_name
 from plait.pipelines.scheduling.sweep import Sweep
 from plait.services.tracking import provenance
 from plait.services.tracking.models import is_logged, log_model, register
-from plait.services.tracking.tracker import DESCRIPTION_TAG
+from plait.services.tracking.tracker import DESCRIPTION_TAG, Announce
 from plait.services.tracking.writer import Writer
 
 if TYPE_CHECKING:
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 class ParentRun:
     """Opens the sweep's run at once, and gives it the ranking when it is closed."""
 
-    def __init__(self, writer: Writer, sweep: Sweep) -> None:
-        self._writer, self._sweep = writer, sweep
+    def __init__(self, writer: Writer, sweep: Sweep, announce: Announce) -> None:
+        self._writer, self._sweep, self._announce = writer, sweep, announce
         self._name = sweep_name(sweep)
         self.id = writer.submit(self._open)
 
@@ -39,7 +39,9 @@ class ParentRun:
     def _open(self, client: BufferedClient) -> str:
         sweep, plan = self._sweep, self._sweep.plan
         tags = provenance.tags(plan, sweep.overrides)
-        sweep.run_id = client.create_run(plan.manifest.tracking.experiment, self._name, tags)
+        experiment = plan.manifest.tracking.experiment
+        sweep.run_id, sweep.url = client.create_run(experiment, self._name, tags)
+        self._announce(sweep.run_id, sweep.url)
         return sweep.run_id
 
     def _summarise(self, client: BufferedClient) -> None:

@@ -8,7 +8,6 @@ import os
 import platform
 import re
 import shlex
-import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
@@ -24,6 +23,7 @@ from plait.pipelines.reports.summary import PLUMBING
 from plait.pipelines.scheduling.trial import Trial
 from plait.pipelines.store import Record
 from plait.pipelines.store.formats import encode
+from plait.services.launcher import Launcher, current_job
 
 MANIFEST_FILE, PROVENANCE_FILE = "manifest.yaml", "provenance.json"
 CONTEXT_TAG = "mlflow.data.context"
@@ -52,7 +52,7 @@ class Provenance(Config):
     def of(plan: Plan, contents: dict[str, str]) -> Provenance:
         sources = sorted(plan.code.sources.values(), key=lambda source: source.path)
         code = {os.path.relpath(s.path): hashlib.sha256(s.text).hexdigest()[:16] for s in sources}
-        code |= {"Plait's source": plait_digest()[:16], "git commit": _git("rev-parse", "HEAD")}
+        code |= {"Plait's source": plait_digest()[:16], "git commit": Launcher.here().commit}
         written, shown = (dict(leaves(v)) for v in (plan.source.linked, scrub(plan.source.linked)))
         hidden = tuple(key for key in written if written[key] != shown[key])
         return Provenance(code=code, versions=versions(plan), contents=contents, hidden=hidden)
@@ -111,16 +111,18 @@ def params(plan: Plan) -> dict[str, str]:
 def tags(plan: Plan, overrides: Sequence[str]) -> dict[str, str]:
     found = versions(plan)
     frameworks = {traits_of(planned.setting.backend).library for planned in plan.steps.values()}
+    launcher = Launcher.here()
     shown = {
         **{f"version.{n}": found[n] for n in ("plait", *frameworks) if n in found},
         "plait.overrides": shlex.join(overrides),
         "plait.relaunch_of": plan.manifest.tracking.relaunch_of,
         "mlflow.source.name": "plait run",
-        "mlflow.source.type": "LOCAL",
+        "mlflow.source.type": "JOB" if current_job() else "LOCAL",
+        "mlflow.user": launcher.user,
+        "plait.job": current_job(),
+        "mlflow.source.git.commit": launcher.commit,
+        "mlflow.source.git.dirty": launcher.commit and str(launcher.dirty).lower(),
     }
-    if commit := _git("rev-parse", "HEAD"):
-        shown["mlflow.source.git.commit"] = commit
-        shown["mlflow.source.git.dirty"] = str(bool(_git("status", "--porcelain", "-uno"))).lower()
     return {name: value for name, value in shown.items() if value}
 
 
@@ -188,12 +190,3 @@ def _contents(plan: Plan, identities: Mapping[str, Mapping[str, Any]]) -> dict[s
             if isinstance(given, str) and isinstance(digest, str) and digest != given:
                 found[f"{section}.{key}"] = digest
     return found
-
-
-def _git(*arguments: str) -> str:
-    """Empty outside a repository, or without git."""
-    try:
-        done = subprocess.run(["git", *arguments], capture_output=True, text=True, timeout=10)
-    except (FileNotFoundError, subprocess.TimeoutExpired):
-        return ""
-    return done.stdout.strip() if done.returncode == 0 else ""

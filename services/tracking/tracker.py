@@ -14,13 +14,14 @@ from omegaconf import OmegaConf
 
 from plait.credentials import scrub
 from plait.pipelines.artifacts import ATTACHMENTS
-from plait.pipelines.context import Event, Facts, Metrics
+from plait.pipelines.context import Event, Facts, Metrics, SystemMetrics
 from plait.pipelines.reports.pipeline import pipeline_page
 from plait.pipelines.reports.product import Product
-from plait.pipelines.reports.summary import describe, run_name
+from plait.pipelines.reports.summary import describe, run_name, trial_name
 from plait.pipelines.scheduling.trial import Observer, Trial
 from plait.pipelines.store.remote import fetch
-from plait.services.tracking import provenance
+from plait.services.tracking import console, provenance
+from plait.services.tracking.console import ConsoleLog
 from plait.services.tracking.model_code import check_model_code
 from plait.services.tracking.models import is_logged, log_model, register
 from plait.services.tracking.provenance import MANIFEST_FILE, PROVENANCE_FILE, Provenance
@@ -32,14 +33,26 @@ if TYPE_CHECKING:
 # Each write takes a core from training on this machine for a moment, whatever its size.
 _SECONDS_BETWEEN_WRITES = 3
 DESCRIPTION_TAG = "mlflow.note.content"
+# The dashboard orders its charts by name, capitals first, so these copies open the page.
+_CHARTED_FIRST = {
+    "train/loss": "Loss/train",
+    "validation/loss": "Loss/validation",
+    "validation_sample/loss": "Loss/validation_sample",
+}
+
+Announce = Callable[[str, str | None], None]
+"""Is told a launch's run id and its address, as soon as it has them."""
 
 
 class Tracker(Observer):
     """Turns what happens in a trial into calls for the launch's `Writer`."""
 
-    def __init__(self, writer: Writer, trial: Trial, parent: Future[str] | None = None) -> None:
+    def __init__(
+        self, writer: Writer, trial: Trial, announce: Announce, parent: Future[str] | None
+    ) -> None:
         check_model_code(trial.plan)
-        self._writer, self._parent = writer, parent
+        self._writer, self._announce, self._parent = writer, announce, parent
+        self._console, self._samples = ConsoleLog(), 0
         self._points: deque[Point] = deque()
         self._tags: deque[tuple[str, str]] = deque()
         self._latest: dict[str, tuple[int, float]] = {}
@@ -52,9 +65,17 @@ class Tracker(Observer):
 
     def on_event(self, trial: Trial, name: str, event: Event) -> None:
         if isinstance(event, Metrics) and event.step is not None:
-            self._gather(event.values, event.step)
+            values = event.values
+            copies = {_CHARTED_FIRST[key]: values[key] for key in values.keys() & _CHARTED_FIRST}
+            self._gather(values | copies, event.step)
+        elif isinstance(event, SystemMetrics):
+            self._gather({f"system/{key}": n for key, n in event.values.items()}, self._samples)
+            self._samples += 1
         elif isinstance(event, Facts):
             self._tag(name, event.values)
+        self._console.add_event(name, event)
+        if self._console.take_turn():
+            self._log_console()
         if self._points and not self._next_write:
             self._next_write = timer = threading.Timer(_SECONDS_BETWEEN_WRITES, self._write_series)
             timer.daemon = True
@@ -63,6 +84,7 @@ class Tracker(Observer):
     def on_state(self, trial: Trial, name: str) -> None:
         step, record = trial.result.steps[name], trial.records.get(name)
         tags = {"error": step.error}
+        self._console.add_state(name, step)
         if step.state == "running" and trial.plan.steps[name].step.uses_backend:
             self._describe(trial)
         if record:
@@ -79,6 +101,7 @@ class Tracker(Observer):
 
     def on_end(self, trial: Trial) -> None:
         self._describe(trial)
+        self._log_console()
         self._write(lambda client, run: self._log_outcome(client, run, trial))
         status = trial.result.status
         # A killed run has only seconds left, and a trial that a search stopped has no model.
@@ -94,10 +117,13 @@ class Tracker(Observer):
         tags = provenance.tags(plan, plan.source.overrides)
         if self._parent:
             tags["mlflow.parentRunId"] = self._parent.result()
-        self._name = run_name(plan, trial.varied or plan.source.overrides)
-        run = client.create_run(plan.manifest.tracking.experiment, self._name, tags)
-        trial.result.run_id = run
-        trial.result.name, trial.result.started = self._name, time.time()
+        result, overrides = trial.result, plan.source.overrides
+        self._name = trial_name(plan, trial.varied) if trial.varied else run_name(plan, overrides)
+        run, result.url = client.create_run(plan.manifest.tracking.experiment, self._name, tags)
+        result.run_id, result.name, result.started = run, self._name, time.time()
+        result.user = tags["mlflow.user"]
+        if not self._parent:
+            self._announce(run, result.url)
         client.log_batch(run, params=provenance.params(plan))
         client.log_text(run, OmegaConf.to_yaml(scrub(plan.source.linked)), MANIFEST_FILE)
         self._provenance = Provenance.of(plan, {})
@@ -125,8 +151,14 @@ class Tracker(Observer):
         if is_logged(product):
             self._write(upload)
 
+    def _log_console(self) -> None:
+        text = self._console.text
+        self._write(lambda client, run: client.log_text(run, text, console.FILE))
+
     def _describe(self, trial: Trial) -> None:
         self._tags.append((DESCRIPTION_TAG, describe(trial)))
+        if earlier := trial.result.resumed_from:
+            self._tags.append(("plait.resumed_from", earlier))
         self._write(self._flush)
 
     def _gather_result(self, key: str, value: float) -> None:

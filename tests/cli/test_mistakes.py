@@ -1,10 +1,12 @@
 """A wrong manifest gets one clear message and exit status 2, before anything starts."""
 
 import re
+from importlib.resources import files
 
 import pytest
 
 import plait
+from plait.api.composition import App
 from plait.cli import main
 from tests.launching import TINY
 
@@ -40,6 +42,17 @@ MISTAKES = [
     ("seed=???", r"seed: a value is required"),
     ("seed=[1", r"error: "),
     ("seed=1,2", r"--multirun"),
+    ("train.lr=0.1", r"train.lr: unknown key\n  did you mean optimizer.lr\?"),
+    ("optimiser.lr=0.1", r"did you mean optimizer.lr\?"),
+    ("learning_rate=0.1", r"did you mean optimizer.lr\?"),
+    ("--seed 3", r"--seed: unknown option\n.*write seed=3"),
+    ("--lr=0.1", r"write optimizer.lr=0.1"),
+    ("--multi-run", r"did you mean '--multirun'"),
+    ("char_ml", r"no experiment named 'char_ml'\n  did you mean 'char_lm'"),
+    ("text.txt", r"a setting is written as data.path=text.txt"),
+    ("mine.yaml", r"there is no file mine.yaml"),
+    ("--from=manifest.yaml", r"there is no file manifest.yaml"),
+    ("steps.bnech.backend=xla", r"steps.bnech: there is no such step\n  did you mean 'bench'"),
 ]
 
 
@@ -50,7 +63,7 @@ def test_mistakes(folder, capsys, overrides, message):
     assert main(["run", *TINY, *overrides.split()]) == 2
     printed = capsys.readouterr().err
     assert re.search(message, printed), printed
-    assert printed.count("error: ") == 1
+    assert printed.count("error: ") == (3 if overrides == "model.heads=3" else 1)  # Of q, k and v.
     assert not (folder / ".plait").exists()
 
 
@@ -113,3 +126,49 @@ def test_a_bad_file_is_refused_by_name(folder, capsys, text, message):
 def test_help_lists_the_groups(folder, capsys):
     assert main(["run", "--help"]) == 0
     assert re.search(r"backend: cpu, cuda, metal, xla", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("file", "word"),
+    [
+        ("conf/experiment/mine.yaml", "mine"),
+        *[(name, name) for name in ("conf/experiment/mine.yaml", "mine.yaml", "é (1)/été 2.yaml")],
+    ],
+)
+def test_an_experiment_is_named_bare_or_by_its_file_and_an_error_has_its_line(
+    folder, capsys, file, word
+):
+    (path := folder / file).parent.mkdir(parents=True, exist_ok=True)
+    text = "# @package _global_\ndata: {path: text.txt}\ntrain:\n  steps: %s\n"
+    path.write_text(text % 7)
+    assert main(["run", word, "--cfg", "job"]) == 0
+    assert re.search(r"\ntrain:\n  steps: 7\n", capsys.readouterr().out)
+    path.write_text(text % "many")
+    for command in ("run", "plan"):
+        assert main([command, word]) == 2
+        assert f"error: {file}:4: train.steps: should be" in capsys.readouterr().err
+    assert main(["plan", word, "train.steps=few"]) == 2
+    assert "error: train.steps: should be" in capsys.readouterr().err
+
+
+def test_an_error_in_a_users_model_has_its_nodes_line(folder, capsys):
+    (folder / "conf/model").mkdir(parents=True)
+    text = (files("plait.conf") / "model/gpt.yaml").read_text()
+    (folder / "conf/model/mine.yaml").write_text(text.replace("attention.sdpa", "attention.spda"))
+    line = next(n for n, words in enumerate(text.splitlines(), 1) if "mix:" in words)
+    assert main(["plan", "model=mine", "data.path=text.txt"]) == 2
+    assert f"error: conf/model/mine.yaml:{line}: model.layers" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["données.csv", "reviews (1).csv", "it's, a=b.csv", "x(1)"])
+def test_a_path_needs_no_quotes(folder, name):
+    (folder / name).touch()
+    app = App()
+    assert app.compose(app.as_overrides([f"data.path={name}"])).values["data"]["path"] == name
+
+
+def test_any_step_takes_a_backend_and_resources(folder):
+    given = ["steps.sample.backend=metal", "steps.sample.backend.device=cpu"]
+    steps = App().compose([*given, "steps.data.resources.cpus=2"]).values["steps"]
+    assert steps["sample"]["backend"] == {"name": "metal", "device": "cpu"}
+    assert steps["data"]["resources"] == {"cpus": 2}

@@ -1,6 +1,7 @@
 """The deployment files, as the programs that will read them do. No container is started."""
 
 import json
+import re
 import shlex
 import shutil
 import subprocess
@@ -77,6 +78,9 @@ def test_rays_autoscaler_finds_each_kind_of_node(name):
     types = autoscaling_config._derive_autoscaling_config_from_ray_cr(cluster)
     has = {group: node["resources"] for group, node in types["available_node_types"].items()}
     assert (has["cpu"]["CPU"], has["gpu"]["GPU"], has["tpu"]["TPU"]) == (4, 1, 1)
+    draining = int(re.search(r"DRAIN_TIMEOUT_S=(\d+)", (DEPLOY / "Dockerfile").read_text())[1])
+    for group in spec["workerGroupSpecs"]:
+        assert group["template"]["spec"]["terminationGracePeriodSeconds"] > draining > 600
     assert spec["authOptions"] == {"mode": "token"} and spec["rayVersion"] == version_of("ray")
     if entrypoint := resource["spec"].get("entrypoint"):
         assert App().compose(shlex.split(entrypoint)[2:]).values["steps"]

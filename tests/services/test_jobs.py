@@ -18,6 +18,7 @@ from omegaconf import OmegaConf
 from plait.api.composition import App
 from plait.cli import main
 from plait.errors import InputError
+from plait.pipelines.planning.plan import compile_plan
 from plait.pipelines.store import store_at
 from plait.services.cluster import auth_token
 from plait.services.jobs import package
@@ -152,7 +153,10 @@ def test_a_job_gets_its_files_and_overrides_and_leaks_no_credential(
         "+steps.leak.config.database=${oc.env:DB}",
         "+steps.leak.config.login=${oc.env:LOGIN}",
     ]
+    monkeypatch.setattr(package, "MAX_BYTES", len(TEXT))  # So the text goes by way of the store.
+    monkeypatch.setenv("PLAIT_USER", "ada")
     log = plait("submit", *overrides, *(f"--env={name}" for name in (*s3, *secrets)))
+    assert "uploading 2.6 KiB to s3://plait/job" in log
 
     assert "with 4 file(s)" in log and "[train] ran" in log and log.endswith("SUCCEEDED\n")
     assert """IT'S [A, B] "C" $HOME; 3 postgresql://me:***@db/x *** ***""" in log
@@ -161,10 +165,19 @@ def test_a_job_gets_its_files_and_overrides_and_leaks_no_credential(
         rf"{name} +SUCCEEDED .* plait run {re.escape(shlex.join(overrides))}", plait("jobs")
     )
     assert "[train] ran" in plait("jobs", "logs", name)
+    (job,) = (job for job in json.loads(plait("jobs", "list", "--json")) if job["id"] == name)
+    assert (job["user"], job["name"], job["run_ids"]) == ("ada", "char_lm", [run_id])
+    monkeypatch.setenv("PLAIT_USER", "bob")
+    assert f"{name} is ada's" in plait("jobs", "stop", name, status=2)
 
     # The job shares this PLAIT_HOME, so the run is where a local one would be.
     mlflow = open_client(tracking_uri())
-    assert mlflow.get_run(run_id).info.status == "FINISHED"
+    run = mlflow.get_run(run_id)
+    assert (run.info.status, run.info.user_id, run.data.tags["plait.job"]) == (
+        "FINISHED",
+        "ada",
+        name,
+    )
     logged = OmegaConf.load(mlflow.download_artifacts(run_id, "manifest.yaml"))
     local = App().compose(overrides).values
     assert logged.steps.leak.config.text == local["steps"]["leak"]["config"]["text"]
@@ -324,7 +337,7 @@ def test_what_a_cluster_cannot_do_is_refused_by_name(cluster, project, plain, pl
     monkeypatch.setattr("plait.services.versions.plait_digest", lambda: "0" * 64)
     said = plait("run", *plain, status=2)
     assert re.search(r"node .* has Plait .*, but the driver has \S+ \(code 00000000\)", said)
-    assert re.search("cluster has Plait .*, but the submitter", plait("submit", *plain, status=2))
+    assert "on all nodes, pip install 'plait @ file:" in said
 
 
 def test_a_node_that_the_autoscaler_may_bring_is_waited_for(cluster, plain, start_plait):
@@ -350,18 +363,17 @@ def test_submissions_that_are_refused_before_anything_is_sent(
         (saving,): "kept would be written to the job's working directory",
         ("tracking.uri=http://me:hunter2@127.0.0.1:9",): "tracking.uri: this holds a credential",
         ("--include=nothing",): "there is no file at nothing",
+        ("--pip=./mine",): "./mine is on this machine alone",
+        ("--pip=x @ https://me:hunter2@example.invalid/x.zip",): "--pip: this holds a credential",
+        ("--slurm", "--pip=six"): "--pip: is not for a Slurm job",
+        ("--slurm", "checkpoint.resume=never"): "each time that the job is requeued",
+        ("--from=last",): "there is no run last",
         ("--env=NOT_SET",): "NOT_SET is not set here",
         (f"--address=127.0.0.1:{free_port()}",): "no Ray Jobs API answers",
         ("--address=ray://127.0.0.1:9",): "is not the address of a Jobs API",
     }.items():
         said = plait("submit", *TINY, *arguments, status=2)
         assert words in said and "hunter2" not in said
-    with monkeypatch.context() as patch:
-        patch.setattr(package, "MAX_BYTES", 100)
-        assert "the largest is text.txt" in plait("submit", *TINY, status=2)
-    with monkeypatch.context() as patch:
-        patch.setattr("plait.services.versions.version_of", lambda name: "2.0.0")
-        assert re.search("has Ray .*, but this machine has 2.0.0", plait("submit", *TINY, status=2))
     assert "there is no job nonesuch" in plait("jobs", "stop", "nonesuch", status=2)
     assert plait("jobs", "list") == before and not (project / "outputs").exists()
 
@@ -390,4 +402,15 @@ def test_a_job_takes_the_submitters_settings_only_where_they_fill_a_gap(folder, 
     monkeypatch.setattr(os, "environ", env := {"MLFLOW_TRACKING_URI": "http://ours"})
     (folder / ".plait" / "home-id").write_text("another machine's folder of the same name")
     sent.adopt()
-    assert env == {"MLFLOW_TRACKING_URI": "http://ours", "PLAIT_STORE": "s3://theirs"}
+    assert (env["MLFLOW_TRACKING_URI"], env["PLAIT_STORE"]) == ("http://ours", "s3://theirs")
+    assert "PLAIT_HOME" not in env
+
+
+def test_a_submitter_may_have_another_commit_but_no_other_steps(folder, monkeypatch, capsys):
+    sent = Submission.from_here([compile_plan(App().compose(TINY))])
+    monkeypatch.setattr(os, "environ", {})
+    sent.model_copy(update={"source": "another"}).adopt()
+    assert "running the cluster's own build" in capsys.readouterr().out
+    newer = sent.model_copy(update={"versions": sent.versions | {"train.fit": "version 99"}})
+    with pytest.raises(InputError, match=r"(?s)train.fit version \d+, but .* 99.*pip install"):
+        newer.adopt()

@@ -12,7 +12,7 @@ from plait.pipelines.artifacts import Artifact
 from plait.pipelines.data.batches import open_split
 from plait.pipelines.data.types import Media
 from plait.pipelines.planning.plan import compile_plan
-from tests.launching import run_inline
+from tests.launching import logged_folder, run_inline
 
 SHORT = [
     "data.limit=60",
@@ -52,7 +52,7 @@ def test_a_model_of_sound_keeps_its_rate_and_length(project):
 
     from plait.services.tracking.client import open_client, tracking_uri
 
-    logged = open_client(tracking_uri()).download_artifacts(run["run_id"], "model", str(project))
+    logged = str(logged_folder(open_client(tracking_uri()), run["run_id"]))
     served = mlflow.pyfunc.load_model(logged)
     data = Artifact(Path(scored.result.steps["data"].path), scored.records["data"].type)
     rows = open_split(data, "validation").batch(range(data.type.splits["validation"]))

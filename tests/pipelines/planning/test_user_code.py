@@ -11,7 +11,7 @@ from plait.cli import main
 from plait.errors import InputError, StepError
 from plait.ops import registry
 from plait.pipelines import step
-from tests.launching import TINY, run_inline, states
+from tests.launching import TINY, logged_folder, run_inline, states
 
 ALONE = ["pipeline=own", "experiment=own"]
 ANSWER = """
@@ -199,7 +199,7 @@ def test_logged_models_with_modules_of_one_name_each_run_their_own(write, projec
         run = plait.run([*WITH_SCALED, "cluster=none", "train.steps=40", "optimizer.lr=0.01"])[
             "run_id"
         ]
-        folders.append(f"{mlflow.get_run(run).info.artifact_uri}/model")
+        folders.append(str(logged_folder(mlflow, run)))
 
     def text(model, tokens):
         return model.predict(["the qu"], {"max_tokens": tokens, "temperature": 0.0})[0]

@@ -22,16 +22,14 @@ def test_a_name_says_what_differs(folder):
     for overrides, name in {
         "experiment=char_lm optimizer.lr=0.003 seed=2 cache=false": "lr=0.003 seed=2",
         "data.seed=1 train.batch_size=2 bench.batch_size=4": (
-            "data.seed=1 train.batch_size=2 bench.batch_size=4"
+            "train.batch_size=2 bench.batch_size=4 data.seed=1"
         ),
-        "+data.token=abc ~steps.sample": "token=*** ~steps.sample",
+        "+data.token=abc ~steps.sample": "~steps.sample token=***",
         "data.path=/a/very/long/way/to/the/corpus.txt": "path=corpus.txt",
         "model.source=owner/gpt2 data.path=wikitext2-test.txt bench.context=256 backend=xla": (
-            "… source=gpt2 bench.context=256 backend=xla"
+            "source=gpt2 bench.context=256 backend=xla path=wikitext2-test.txt"
         ),
-        " ".join(f"+k{n}.key{n}=12345" for n in range(9)): (
-            "… key4=12345 key5=12345 key6=12345 key7=12345 key8=12345"
-        ),
+        "steps.bench.backend=xla +steps.lora.config.rank=4": "bench.backend=xla lora.rank=4",
     }.items():
         assert run_name(plan, overrides.split()) == f"char_lm {name}"
 

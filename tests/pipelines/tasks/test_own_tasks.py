@@ -15,7 +15,7 @@ import transformers
 import plait
 from plait.errors import InputError
 from plait.pipelines.data import task
-from tests.launching import run_inline, states
+from tests.launching import logged_folder, run_inline, states
 from tests.pipelines.models.twins import byte_tokenizer, save_twin
 from tests.pipelines.steps import rows
 from tests.test_docs import blocks
@@ -60,7 +60,7 @@ def served(mlflow, result):
         Path(f"{name}.py").unlink()
     for name in ("my.regress", "my.mean_pooled"):
         task._TASKS.pop(name, None)
-    model = pyfunc.load_model(f"{mlflow.get_run(result['run_id']).info.artifact_uri}/model")
+    model = pyfunc.load_model(str(logged_folder(mlflow, result["run_id"])))
     assert not any(name.startswith("my.") for name in task.all_tasks())
     return model
 

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -12,7 +11,7 @@ from plait.errors import InputError
 from plait.ops import registry
 from plait.pipelines.planning.plan import compile_plan
 from plait.services.tracking.model_code import model_code
-from tests.launching import TINY
+from tests.launching import TINY, logged_folder
 
 SECRET = "made-up-0123456789abcdef"
 GATE = "import plait\n{}\n@plait.op('my.gate')\ndef gate(x):\n    return x * 2\n"
@@ -56,7 +55,7 @@ def test_only_what_the_graph_needs_is_logged_and_it_is_enough(write, mlflow, tmp
     )
     assert bundled("imports=[everything]") == ((), set())
     run = plait.run([*TINY, "cluster=none", "imports=[everything]", USES_IT])["run_id"]
-    model = Path(mlflow.get_run(run).info.artifact_uri.removeprefix("file://"), "model")
+    model = logged_folder(mlflow, run)
     logged = {path.relative_to(model / "code").as_posix() for path in model.rglob("*.py")}
     assert logged == {"layers/__init__.py", "layers/gating.py", "layers/sizes.py", "constants.py"}
     script = f"import mlflow; mlflow.pyfunc.load_model({str(model)!r}).predict(['the'])"

@@ -117,14 +117,15 @@ def test_weights_may_take_longer_than_other_calls(proxy, monkeypatch):
 
     proxy.fault = slow
     monkeypatch.setenv(TIMEOUT_VARIABLE, "3")
-    run = plait.run(RUN)["run_id"]
+    run = plait.run([*RUN, "tracking.checkpoint_gb=0"])["run_id"]
     monkeypatch.setenv(TIMEOUT_VARIABLE, "20")
     assert len(uploads) == 1 and continuation(f"runs:/{run}/model")
 
 
 def test_each_model_stands_alone_and_one_that_points_to_another_still_loads(proxy, server, mlflow):
     def files(run):
-        (found,) = server.artifacts.glob(f"*/{run}/artifacts/model")
+        (output,) = mlflow.get_run(run).outputs.model_outputs
+        (found,) = server.artifacts.glob(f"*/models/{output.model_id}/artifacts")
         return Path(found)
 
     run = [*RUN, "tracking.register_as=alone"]
@@ -142,12 +143,12 @@ def test_each_model_stands_alone_and_one_that_points_to_another_still_loads(prox
     assert continuation(f"runs:/{third}/model") == expected
 
 
-def test_a_sweep_uploads_its_best_trials_model_alone_with_its_base(proxy, server, folder):
+def test_a_sweep_uploads_its_best_trials_model_alone_with_its_base(proxy, mlflow, folder):
     save_base(folder)
     sweep = plait.run([*LORA, "cluster=none", "optimizer.lr=1e-5,1e-2"], multirun=True)
     best = min(sweep["trials"], key=lambda trial: trial["metrics"]["validation/loss"])
     runs = [trial["run_id"] for trial in sweep["trials"]]
-    logged = [run for run in runs if list(server.artifacts.glob(f"*/{run}/artifacts/model"))]
+    logged = [run for run in runs if mlflow.get_run(run).outputs.model_outputs]
     assert logged == [best["run_id"]]
     shutil.rmtree(folder / ".plait/store")
     shutil.rmtree(folder / "base")
@@ -160,3 +161,45 @@ def test_an_s3_artifact_root_without_boto3_is_refused_before_any_step(proxy, mlf
     with pytest.raises(InputError, match=r"(?s)takes boto3.*plait\[s3\]"):
         plait.run([*RUN, "tracking.experiment=on-s3"])
     assert not list(Path().glob(".plait/store/artifacts/*"))
+
+
+def test_a_run_works_from_a_laptop_that_has_only_the_tracking_uri(
+    proxy, mlflow, folder, monkeypatch, capsys
+):
+    def generated(reference):
+        assert main(["generate", reference, "--max-tokens=9"]) == 0
+        return capsys.readouterr().out
+
+    def weights(result):
+        return Path(result["steps"]["train"]["path"], "model.safetensors").read_bytes()
+
+    recipe = [*RUN, "train.schedule.steps=14", "model.dropout=0.1"]
+    whole = weights(plait.run([*recipe, "train.steps=14", "tracking.log_model=false"]))
+    run = plait.run([*recipe, "name=travels", "tracking.register_as=travels"])["run_id"]
+    light = plait.run([*recipe, "tracking.checkpoint_gb=0"])["run_id"]
+    expected = generated(run)
+    mlflow.set_registered_model_alias("travels", "champion", "1")
+    (model,) = mlflow.get_run(run).outputs.model_outputs
+    assert "validation/loss" in {m.key for m in mlflow.get_logged_model(model.model_id).metrics}
+    assert len(mlflow.get_metric_history(run, "validation/loss")) <= 3
+
+    shutil.rmtree(folder / ".plait")
+    monkeypatch.setenv("PLAIT_HOME", str(folder / "laptop"))
+    uris = ("models:/travels/1", "models:/travels@champion", f"models:/{model.model_id}")
+    for reference in ("travels", f"{run}@last", f"runs:/{run}/model", *uris):
+        assert generated(reference) == expected
+    assert main(["export", run, "--format=torch", "--out=exported"]) == 0
+    resumed = plait.run([*recipe, "train.steps=14", f"checkpoint.resume={run}"])
+    assert weights(resumed) == whole
+    assert mlflow.get_run(resumed["run_id"]).data.tags["plait.resumed_from"] == run
+    with pytest.raises(
+        InputError, match=f"(?s)does not have that checkpoint.*model.source={light}"
+    ):
+        plait.run([*recipe, "train.steps=14", f"checkpoint.resume={light}"])
+    assert main(["cache", "prune", "--all"]) == 0
+    scored = plait.run(
+        ["evaluate_lm", "data.path=text.txt", "cluster=none", f"model.source={light}"]
+    )
+    assert scored["metrics"]["validation/count"] > 0
+    assert main(["runs", "delete", light]) == 0
+    assert mlflow.get_run(light).info.lifecycle_stage == "deleted"

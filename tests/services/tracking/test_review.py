@@ -25,7 +25,17 @@ from plait.errors import InputError
 from plait.services.tracking.client import open_client
 from plait.services.tracking.dashboard import HOST, landing_page, serving
 from tests.conftest import ROOT
-from tests.launching import AWKWARD_LABELS, TEXT, TINY, TOPICS, states, wait_for, write_topics
+from tests.launching import (
+    AWKWARD_LABELS,
+    TEXT,
+    TINY,
+    TOPICS,
+    logged_folder,
+    states,
+    wait_for,
+    write_topics,
+)
+from tests.servers import chromium_page
 
 QUICKSTART = [
     *TINY[1:],
@@ -33,10 +43,6 @@ QUICKSTART = [
     "generate.temperature=0",
     "generate.prompts=[the]",
 ]
-QUIET = (
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
-    *("--disable-component-update", "--disable-sync"),
-)
 
 
 def free_port():
@@ -109,7 +115,7 @@ def test_a_run_says_what_it_was(runs):
     run = runs.client.get_run(runs.quickstart["run_id"])
     perplexity = runs.quickstart["metrics"]["validation/perplexity"]
     assert run.info.run_name.startswith("quickstart ")
-    assert run.info.run_name.endswith(" lr=0.03")
+    assert " lr=0.03 " in run.info.run_name
     assert f"perplexity {perplexity:.4g} (" in run.data.tags["mlflow.note.content"]
     assert {"optimizer.lr", "model.width", "seed", "data.path"} <= run.data.params.keys()
     assert len(run.data.params) < 50
@@ -118,7 +124,7 @@ def test_a_run_says_what_it_was(runs):
         assert len(runs.client.get_metric_history(run.info.run_id, f"train/{name}")) >= 10
 
     trial = runs.client.get_run(runs.sweep["trials"][-1]["run_id"])
-    assert trial.info.run_name == "char_lm lr=0.03 seed=2"
+    assert trial.info.run_name == "lr=0.03 seed=2 char_lm"
     ours, theirs = (
         {used.dataset.name: used.dataset.digest for used in r.inputs.dataset_inputs}
         for r in (run, trial)
@@ -173,8 +179,7 @@ def test_a_cached_rerun_stays_light_and_copies_no_weights(runs):
     command = [sys.executable, "-c", script, *TOPICS, "tracking.register_as=topics"]
     run_id, *heavy = subprocess.check_output(command, text=True).split()
     assert heavy == []
-    artifacts = runs.client.get_run(run_id).info.artifact_uri.removeprefix("file://")
-    logged = Path(artifacts, "model/model.safetensors")
+    logged = logged_folder(runs.client, run_id) / "model.safetensors"
     assert logged.samefile(Path(runs.classifier["steps"]["train"]["path"], "model.safetensors"))
     assert load(f"runs:/{run_id}/model").predict(["123 123 123"])["label"].tolist() == ["=1+1"]
     assert len(runs.client.search_model_versions("name = 'topics'")) == 1
@@ -244,18 +249,8 @@ def test_compare_shows_what_differs_and_whether_it_is_noise(runs, capsys):
 
 @pytest.fixture
 def page(server):
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
-        context = browser.new_context(viewport={"width": 1500, "height": 900})
-        own = (f"{server}/", f"blob:{server.rpartition('/')[0]}/")
-        context.route(lambda url: not url.startswith(own), lambda route: route.abort())
-        context.set_default_timeout(120_000)  # It only keeps a broken test from hanging.
-        yield context.new_page()
-        browser.close()
+    with chromium_page(server) as page:
+        yield page
 
 
 def test_the_dashboard_renders_charts_and_pictures(runs, server, page):
