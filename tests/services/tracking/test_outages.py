@@ -62,6 +62,7 @@ def test_nothing_is_lost_to_408_429_or_5xx(proxy, mlflow):
     proxy.fault = busy
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(outages, "_LONGEST_BACKOFF", 0.01)
+        patch.setattr(outages, "PATIENCE_SECONDS", 300)  # Logging a model takes many endpoints.
         run = plait.run([*RUN, "tracking.experiment=busy", "tracking.register_as=busy"])["run_id"]
     proxy.fault = lambda method, path: None
     logged = {point.step: point.value for point in mlflow.get_metric_history(run, "train/loss")}
@@ -200,6 +201,6 @@ def test_a_run_works_from_a_laptop_that_has_only_the_tracking_uri(
     scored = plait.run(
         ["evaluate_lm", "data.path=text.txt", "cluster=none", f"model.source={light}"]
     )
-    assert scored["metrics"]["validation/count"] > 0
+    assert scored["metrics"]["trained_on/count"] > 0
     assert main(["runs", "delete", light]) == 0
     assert mlflow.get_run(light).info.lifecycle_stage == "deleted"
