@@ -10,6 +10,7 @@ import numpy as np
 from plait.backends.interface import Backend
 from plait.ops.graph import Arrays, Graph
 from plait.ops.lazy import Weights
+from plait.ops.padding import padding_reader
 from plait.ops.sizes import symbols
 from plait.pipelines.data.task import PerToken
 
@@ -25,11 +26,13 @@ class Forward:
         graph: Graph,
         columns: Mapping[str, str],
         ragged: Mapping[str, PerToken],
+        pad_id: int,
         weights: Weights,
         backend: Backend,
     ) -> None:
         """`columns` has the column of each input, and `ragged` how some columns are padded."""
         self._graph, self._ragged, self._backend = graph, ragged, backend
+        self._padding = {n: pad_id if how.pad is None else how.pad for n, how in ragged.items()}
         self._call = backend.bind(backend.fitted(graph, weights), weights)
         self._columns = {name: columns[name] for name in graph.inputs}
         shapes = {columns[name]: value.shape for name, value in graph.inputs.items()}
@@ -38,8 +41,8 @@ class Forward:
         self._axes = {str(size): name for name, size in lengths.items() if name not in self._fixed}
         sizes = {size for value in graph.outputs.values() for size in value.shape[1:]}
         trimmable = all(str(n) in self._axes or not symbols(n) & self._axes.keys() for n in sizes)
-        # A graph that is given no mask is given only rows of one length at a time.
-        self._pads = trimmable and all(ragged[name].mask in shapes for name in lengths)
+        self._pads = trimmable and self._ignores_padding()
+        """Otherwise, only rows of one length share a batch."""
 
     def on_batch(self, batch: Mapping[str, np.ndarray]) -> Arrays:
         return self._call({name: batch[column] for name, column in self._columns.items()}, 0)
@@ -58,6 +61,16 @@ class Forward:
                 own = outputs.items()
                 found[number] = {n: self._trimmed(n, a[place], rows[number]) for n, a in own}
         return {name: [found[n][name] for n in range(len(rows))] for name in self._graph.outputs}
+
+    def _ignores_padding(self) -> bool:
+        taken = {column: name for name, column in self._columns.items()}
+        own = {column: how for column, how in self._ragged.items() if column in taken}
+        # With no mask it may look for a pad token, and only its training knew which.
+        if any(how.pad is None and how.mask not in taken for how in own.values()):
+            return False
+        masks = {taken[how.mask] for how in own.values() if how.mask in taken}
+        padding = {taken[column]: self._padding[column] for column in own} | dict.fromkeys(masks, 0)
+        return padding_reader(self._graph, padding, masks) is None
 
     def _batches(self, rows: Sequence[Arrays], batch_size: int) -> Iterator[list[int]]:
         """Of like lengths, and the longest first."""
@@ -85,7 +98,7 @@ class Forward:
                 width = max(longest, min(self._backend.bucket(longest), context or 2 * longest))
             width, first = self._fixed.get(name, width), rows[0][name]
             mask = np.arange(width) < lengths[:, None]
-            batch[name] = np.full((*mask.shape, *first.shape[1:]), how.pad, first.dtype)
+            batch[name] = np.full((*mask.shape, *first.shape[1:]), self._padding[name], first.dtype)
             batch[name][mask] = np.concatenate([row[name] for row in rows])
             batch.setdefault(how.mask, mask)
         return batch

@@ -87,6 +87,11 @@ class Predictor:
         """The task's roles or, if it has none, the columns of numbers that the graph needs."""
         if self.task.given:
             return dict(self.task.given)
+        if self.model.tokenizer and not any("loss" in name for name in self.model.spec.outputs):
+            raise InputError(
+                "the model is only a body, with no head to predict with",
+                hint="give it one by training, as experiment=classify or experiment=embed does",
+            )
         whole, columns = self.model.graph(), self.model.columns
         graph = whole if self.task.predicts else select(whole, self._row_outputs)
         inputs = {columns[name]: value for name, value in graph.inputs.items()}
@@ -149,10 +154,9 @@ class Predictor:
         model, pad_id = self.model.for_pairs(pairs=pairs), self._usage.pad_id
         whole = model.graph()
         ragged = {n: PerToken(0, f"{n}_mask") for n, column in self.given.items() if column.ragged}
-        for name, how in self.task.columns.items() if self.task.reads_text else ():
-            ragged[name] = how._replace(pad=pad_id) if how.pad is None else how
+        ragged |= self.task.columns if self.task.reads_text else {}
         graph = select(whole, names or whole.outputs)
-        return Forward(graph, model.columns, ragged, self._arrays, self._backend)
+        return Forward(graph, model.columns, ragged, pad_id, self._arrays, self._backend)
 
     def _rows(self, inputs: Cells) -> list[Arrays]:
         """Each row's columns of numbers."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -103,19 +103,14 @@ class RowPredictor:
         """Each row's new columns. File names start from `folder`, and `first` rows went before."""
         options = {**self._options, **({FIRST_ROW: first} if self.predictor.takes_prompts else {})}
         found = _at_fault(rows, lambda part: self.predictor(self._inputs(part, folder), options))
-        names = self.names(list(found))
-        for row in rows:
-            self._refuse_clash(row, names)
+        names = self._names(list(found))
+        self._refuse_clash(rows, names.values())
         columns = ([_plain(cell) for cell in found[name]] for name in names)
         return [dict(zip(names.values(), row, strict=True)) for row in zip(*columns, strict=True)]
 
     def check(self, rows: Sequence[Row], folder: Path) -> None:
         """Refuse what can be refused without decoding a file or running the model."""
-        names = (
-            self.names(list(self.predictor.task.predicts)) if self.predictor.task.predicts else {}
-        )
-        for row in rows:
-            self._refuse_clash(row, names)
+        self._refuse_clash(rows, self.declared())
         if media := self.predictor.model.media:
             for row in self._chosen(rows):
                 with located(row.place):
@@ -125,7 +120,13 @@ class RowPredictor:
                 rows, lambda part: self.predictor.check(self._inputs(part, folder), self._options)
             )
 
-    def names(self, predicted: Sequence[str]) -> dict[str, str]:
+    def declared(self) -> dict[str, Any]:
+        """The new columns and their Python types, if the task says them beforehand."""
+        predicts = self.predictor.task.predicts
+        names = self._names(list(predicts)) if predicts else {}
+        return {column: predicts[name] for name, column in names.items()}
+
+    def _names(self, predicted: Sequence[str]) -> dict[str, str]:
         """The column for each thing that is predicted and wanted. The first is the prediction."""
         main = PREDICTION if PREDICTION in predicted else predicted[0]
         names = {name: PREDICTION if name == main else name for name in predicted}
@@ -139,8 +140,8 @@ class RowPredictor:
     def _options(self) -> Cells:
         return {"chat": True, **self.options} if "messages" in self.wanted else self.options
 
-    def _refuse_clash(self, row: Row, names: Mapping[str, str]) -> None:
-        for name in (name for name in names.values() if name in row.cells):
+    def _refuse_clash(self, rows: Sequence[Row], columns: Collection[str]) -> None:
+        for row, name in ((row, name) for row in rows for name in columns if name in row.cells):
             raise InputError(
                 f"has a column {name!r} already",
                 place=row.place,

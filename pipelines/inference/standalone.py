@@ -36,7 +36,9 @@ def export_standalone(source: Source, folder: Path) -> None:
 
 
 def torch_module(source: Source) -> Any:
-    """What the exported `load()` gives. Its source is Plait's own writing, and not the model's."""
+    """The user's own module, or else what the exported `load()` gives."""
+    if (model := source.model()).module:
+        return model.module.with_weights(source.weights(model))
     with TemporaryDirectory(prefix="plait-") as folder:
         export_standalone(source, Path(folder))
         spec = importlib.util.spec_from_file_location("plait_export", Path(folder, SOURCE_FILE))

@@ -140,11 +140,12 @@ def predict_table(
             done += len(rows)
 
     chunks = predicted()
-    first, predicts = next(chunks), predict.predictor.task.predicts
-    for name, column in predict.names(list(predicts)).items() if predicts else ():
-        types[column] = _arrow_type(predicts[name])
-    for column in (column for column in first[0] if column not in types):
-        types[column] = type_of([row[column] for row in first])
+    first, declared = next(chunks), predict.declared()
+    for column in [column for column in first[0] if column not in types]:
+        wanted, cells = declared.get(column), [row[column] for row in first]
+        # A declared type also holds where the first rows have only empty lists.
+        holds = wanted and isinstance(cells[0], get_origin(wanted) or wanted)
+        types[column] = _arrow_type(wanted) if holds else type_of(cells)
     write_table(out, types, chain([first], chunks), note)
     return total
 

@@ -26,6 +26,8 @@ from plait.pipelines.tokenization.codec import Codec
 from plait.pipelines.training.settings import Training
 
 OPEN, CLOSE, BETWEEN_SEGMENTS = "⟦", "⟧", "‖"
+_NO_TOKEN = -1
+"""Fills up the shorter of the texts that lie side by side."""
 
 
 def step_to_peek_at(plan: Plan) -> PlannedStep:
@@ -85,7 +87,7 @@ class Peek:
         row = {name: array[index] for name, array in self.batch.items()}
         per_token = token_columns(self.data) if self.codec else {}
         answers = [name for name, how in per_token.items() if how.pad == IGNORED]
-        texts = [name for name, how in per_token.items() if how.pad is None]
+        texts = [name for name, how in per_token.items() if how.pad in (None, _NO_TOKEN)]
         for name in texts:
             mask = per_token[name].mask
             own = [row[each] for each in answers if per_token[each].mask == mask]
@@ -108,18 +110,18 @@ class Peek:
         as_tokens: bool,
     ) -> Iterator[tuple[str, str]]:
         """A column may hold several sequences side by side."""
-        real = row[mask]
         targets = np.full_like(ids, IGNORED) if targets is None else targets
-        segments = row.get(SEGMENTS, real)[real]
-        starts = np.flatnonzero(segments[1:] != segments[:-1]) + 1
         for place in np.ndindex(ids.shape[1:]):
-            own, wanted = (array[real][:, *place] for array in (ids, targets))
-            parts = zip(np.split(own, starts), np.split(wanted, starts), strict=True)
+            own, wanted = ids[:, *place], targets[:, *place]
+            real, scored = row[mask] & (own != _NO_TOKEN), np.flatnonzero(wanted != IGNORED)
+            if place and len(scored):  # What follows only brings it to the others' length.
+                real[scored[-1] + 1 :] = False
+            starts = np.flatnonzero(np.diff(row.get(SEGMENTS, real)[real])) + 1
+            parts = zip(np.split(own[real], starts), np.split(wanted[real], starts), strict=True)
             text = BETWEEN_SEGMENTS.join(self._marked(*part, as_tokens) for part in parts)
-            counts = f"{real.sum():,} tokens"
-            counts += f", {scored:,} scored" if (scored := (wanted != IGNORED).sum()) else ""
-            counts += f", {padding:,} of padding" if (padding := (~real).sum()) else ""
-            yield f"{name}{list(place) or ''} ({counts})", text
+            counts = {"tokens": real.sum(), "scored": len(scored), "of padding": (~real).sum()}
+            summary = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+            yield f"{name}{list(place) or ''} ({summary})", text
 
     def _marked(self, ids: np.ndarray, targets: np.ndarray, as_tokens: bool) -> str:
         tokens, scored = ids.tolist(), (targets != IGNORED).tolist()

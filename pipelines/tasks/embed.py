@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
+from plait.errors import InputError
 from plait.pipelines.data.task import Cells, Encoded, Encoder, LoadedModel, PerToken, Task, task
 
 _EMBEDDING = """
@@ -47,7 +50,13 @@ class Embed(Task):
 
     def predict(self, model: LoadedModel, inputs: Cells, options: Cells) -> Mapping[str, Any]:
         rows = model.outputs(inputs, ["embedding"])["embedding"]
-        return {"embedding": [vector.tolist() for (vector,) in rows]}
+        if len(rows[0]) == 1:
+            return {"embedding": [vector.tolist() for (vector,) in rows]}
+        if len(rows[0]) > 2:
+            raise InputError("has three texts", hint="name one to embed, or two to compare")
+        first, second = np.array(rows, np.float64).swapaxes(0, 1)
+        lengths = np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1)
+        return {"cosine": (first * second).sum(1) / lengths}
 
 
 @task("embed_similarity")

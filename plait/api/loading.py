@@ -120,7 +120,7 @@ class OpenModel:
         return predictor.generate(asked, {"chat": chat, **options})
 
     def to_torch(self) -> torch.nn.Module:
-        """The module that `plait export --format torch` writes, on the CPU, set to evaluate."""
+        """Your own module, or the one that `plait export --format torch` writes, on the CPU."""
         from plait.pipelines.inference.standalone import torch_module
 
         return torch_module(self._source)

@@ -57,6 +57,11 @@ def test_only_responses_are_marked_also_when_packed(peek, folder):
 @pytest.mark.parametrize(
     ("overrides", "row", "shown"),
     [
+        (
+            ["experiment=embed", "data.text=[a,b]"],
+            {"a": "xyz", "b": "w"},
+            "tokens[1] (1 tokens, 2 of padding): w",
+        ),
         (["experiment=tag"], {"words": ["ab", "c"], "tags": ["B-X", "O"]}, "Ġ⟦B-X⟧ a b Ġ⟦O⟧ c"),
         (
             ["experiment=classify", "data.labels=labels"],

@@ -17,6 +17,8 @@ from PIL import Image
 import plait
 from plait.cli import main
 from plait.errors import InputError
+from plait.pipelines.data.conversations import question
+from plait.pipelines.data.readers.rows import BESIDE, Row
 from plait.pipelines.models.templates import template
 from plait.pipelines.store import store_at
 from plait.pipelines.store.runs import RunResult
@@ -186,6 +188,32 @@ def test_a_runs_model_reads_the_columns_that_it_was_trained_on(folder):
     assert plait.load(run).predict([("x", "yz")])[0]["prediction"] == pytest.approx(rows[1]["prediction"], abs=1e-6)  # fmt: skip
     with pytest.raises(InputError, match="trained on pairs"):
         plait.load(run).predict(["x"])
+
+
+@pytest.mark.long
+def test_an_embedding_model_embeds_one_text_and_compares_two(folder):
+    twin = save_twin(folder / "twin", "bert", transformers.AutoModel)
+    (folder / "pairs.csv").write_text("a,b\nab,c\nx,yz\nq,rstu\n")
+    with pytest.raises(InputError, match="only a body"):
+        plait.load("twin").predict(["x"])
+    run = as_run("experiment=embed", "pipeline=evaluate", "model.source=twin", "data.path=pairs.csv", "data.text=[a,b]")  # fmt: skip
+
+    def theirs(text):
+        return twin(torch.tensor([byte_tokenizer().encode(text).ids]))[0][0].mean(0).detach()
+
+    for row in predicted(run, "pairs.csv", "--column", "b"):
+        assert row["prediction"] == pytest.approx(theirs(row["b"]).tolist(), abs=1e-5)
+    assert main(["predict", run, "pairs.csv", "--out", "out.parquet"]) == 0
+    for row in pq.read_table("out.parquet").to_pylist():
+        cosine = torch.cosine_similarity(theirs(row["a"]), theirs(row["b"]), 0).item()
+        assert row["prediction"] == pytest.approx(cosine, abs=1e-5)
+
+
+def test_a_conversation_is_answered_without_its_last_reply():
+    turns = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
+    asked = question(Row("", {"messages": turns, f"{BESIDE}system": "Be brief."}))
+    assert [turn["content"] for turn in asked.turns] == ["Be brief.", "Hi"]
+    assert question(Row("", {"prompt": "Add", f"{BESIDE}input": "1, 2"})) == "Add\n1, 2"
 
 
 def test_each_word_gets_one_tag_whatever_its_batch(folder, capsys):
