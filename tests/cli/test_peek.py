@@ -75,6 +75,7 @@ def test_only_responses_are_marked_also_when_packed(peek, folder):
         ),
     ],
 )
+@pytest.mark.long
 def test_answers_are_shown_by_name(overrides, row, shown, peek, folder):
     save_twin(folder / "twin", "bert", transformers.AutoModel)
     (folder / "a.jsonl").write_text(jsonl(row))
@@ -82,6 +83,7 @@ def test_answers_are_shown_by_name(overrides, row, shown, peek, folder):
     assert shown in text and "\x1b" not in text
 
 
+@pytest.mark.long
 def test_images_are_written_as_they_were_augmented(peek, folder):
     vision.save_twin(folder / "twin", "vit")
     vision.write_classes(folder / "photos")

@@ -216,6 +216,7 @@ def test_a_conversation_is_answered_without_its_last_reply():
     assert question(Row("", {"prompt": "Add", f"{BESIDE}input": "1, 2"})) == "Add\n1, 2"
 
 
+@pytest.mark.long
 def test_each_word_gets_one_tag_whatever_its_batch(folder, capsys):
     save_twin(folder / "twin", "bert", transformers.AutoModel)
     (folder / "a.conll").write_text("ab\tB-X\nc\tO\n\nd\tO\n\nefg\tO\nh\tB-X\ni\tI-X\n")

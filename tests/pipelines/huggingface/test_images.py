@@ -58,6 +58,7 @@ def test_import_and_export_keep_the_logits(name, steps, tmp_path):
 @pytest.mark.parametrize(
     ("name", "settings"), [("vit", {"layers": 1, "width": 8}), ("resnet", {"stem": 7, "width": 2})]
 )
+@pytest.mark.long
 def test_the_templates_are_exported(name, settings, steps, tmp_path):
     data = steps.run("data.images", {"path": str(write_classes(tmp_path / "in")), "label": "label"})
     model = stirred(steps.run("model.build", {**template(name), **settings}, data=data), "weight")
