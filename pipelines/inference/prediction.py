@@ -20,6 +20,7 @@ from plait.pipelines.data.conversations import Conversation
 from plait.pipelines.data.framing import Framing
 from plait.pipelines.data.task import Cells, PerToken, find_task
 from plait.pipelines.data.types import TOKEN_TYPES, Column
+from plait.pipelines.huggingface.image_processor import PROCESSOR_FILE
 from plait.pipelines.inference.forward import Forward
 from plait.pipelines.inference.generation import Writer
 from plait.pipelines.inference.sampling import Sampling
@@ -87,6 +88,9 @@ class Predictor:
         """The task's roles or, if it has none, the columns of numbers that the graph needs."""
         if self.task.given:
             return dict(self.task.given)
+        if self.task.takes_files and not self.model.media:
+            hint = f"give its folder a {PROCESSOR_FILE}"
+            raise InputError("the model does not say how images are prepared for it", hint=hint)
         if self.model.tokenizer and not any("loss" in name for name in self.model.spec.outputs):
             raise InputError(
                 "the model is only a body, with no head to predict with",

@@ -13,12 +13,12 @@ import numpy as np
 
 from plait.errors import InputError, located, suggest
 from plait.pipelines.data.conversations import question
-from plait.pipelines.data.media.decoding import decoded
+from plait.pipelines.data.media.decoding import column_of, decoded
 from plait.pipelines.data.readers.cells import SchemaInference
 from plait.pipelines.data.readers.lists import Several, spread, together
 from plait.pipelines.data.readers.rows import Row, Selector, Selectors, from_records
 from plait.pipelines.data.task import Cells, Task
-from plait.pipelines.data.types import TEXT, Column
+from plait.pipelines.data.types import TEXT, Column, Media
 from plait.pipelines.inference.prediction import FIRST_ROW, Predictor
 
 PREDICTION, FILE_NAME = "prediction", "file_name"
@@ -28,6 +28,7 @@ Wanted: TypeAlias = Mapping[str, Selector]
 Columns: TypeAlias = Selector | Sequence[Selector] | Mapping[str, Selector | Sequence[Selector]]
 T = TypeVar("T")
 
+_NOT_IN_PNG = ("CMYK", "YCbCr", "LAB", "I", "F")
 _PROMPTS: tuple[Wanted, ...] = (
     {"prompt": "prompt"},
     {"prompt": "instruction"},
@@ -167,10 +168,7 @@ class RowPredictor:
             raise InputError("the rows do not all have the same number of texts")
         if media and media.column in given:
             cells = (_file_or_array(row.cells[media.column], folder) for row in rows)
-            inputs[media.column] = [
-                cell if getattr(cell, "shape", None) == media.shape else decoded(cell, media)
-                for cell in cells
-            ]
+            inputs[media.column] = [_array_of(cell, media) for cell in cells]
         return inputs
 
     def _text_type(self, cell: Any) -> Column:
@@ -203,6 +201,14 @@ def _at_fault(rows: Sequence[Row], function: Callable[[Sequence[Row]], T]) -> T:
         raise
 
 
+def _array_of(cell: Any, media: Media) -> np.ndarray:
+    """An array may be in the stored form already. Pixels from 0 to 1 are not."""
+    kind = np.dtype(column_of(media).dtype).kind
+    if isinstance(cell, np.ndarray) and (cell.shape, cell.dtype.kind) == (media.shape, kind):
+        return cell
+    return decoded(cell, media)
+
+
 def _file_or_array(cell: Any, folder: Path) -> Any:
     if isinstance(cell, Mapping) and cell.get("bytes") is None:  # As `datasets` names a file.
         cell = cell.get("path", cell)
@@ -211,7 +217,8 @@ def _file_or_array(cell: Any, folder: Path) -> Any:
             raise InputError(f"there is no file {str(path)!r}")
         return path
     if hasattr(cell, "getexif"):  # One of Pillow's, which is then read just as its file would be.
-        cell.save(file := io.BytesIO(), "TIFF", exif=cell.getexif())
+        format = "TIFF" if cell.mode in _NOT_IN_PNG else "PNG"
+        cell.save(file := io.BytesIO(), format, exif=cell.getexif(), compress_level=0)
         return file.getvalue()
     return cell
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice
@@ -61,11 +62,8 @@ class Table:
             raise InputError("is a saved data set", place=self.path, hint="name its files")
         for file in source.files_of(WHOLE):
             format = format_of(file, by_format)
-            if (
-                format == "conll"
-                and not self.dialect.format
-                and FORMATS.get(suffix_of(file)) != format
-            ):
+            guessed = not self.dialect.format and FORMATS.get(suffix_of(file)) != format
+            if guessed and format == "conll":
                 hint = "set data.format=lines for a sentence on each line, or data.format=conll"
                 raise _Ambiguous("may hold sentences or words", place=str(file), hint=hint)
             folder = file.parent if isinstance(file, Path) else Path()
@@ -111,7 +109,7 @@ class _FileNames(Batch):
     """Rows whose place is the file that they name."""
 
     def place(self, index: int) -> str:
-        return str(self.columns[FILE_NAME][index].as_py()).strip('"')
+        return json.loads(self.columns[FILE_NAME][index].as_py())
 
 
 def predict_table(

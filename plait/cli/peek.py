@@ -19,6 +19,8 @@ from plait.pipelines.scheduling.trial import Observer, Trial
 from plait.services.launch import run_untracked
 from plait.terminal import say
 
+_SHORT = 80
+
 
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("plait peek", description=__doc__)
@@ -35,7 +37,8 @@ def main(arguments: Sequence[str]) -> int:
     if args.images and args.images.exists():
         raise InputError(f"{args.images} exists", place="--images", hint="name a new file")
 
-    plan = compile_plan(App(args.config_dir).compose(args.overrides))
+    app = App(args.config_dir)
+    plan = compile_plan(app.compose(app.as_overrides(args.overrides)))
     planned = step_to_peek_at(plan)
     if args.update > 1 and not planned.step.trains:
         raise InputError("this pipeline does not train", place="--update", hint="leave it out")
@@ -51,16 +54,16 @@ def main(arguments: Sequence[str]) -> int:
     for index in range(min(args.rows, len(peek))):
         print(f"\nrow {index}")
         for name, text in peek.row(index, as_tokens=args.tokens):
-            lines = text.replace("\n", "↵\n")
-            shown = (
-                f"\n{indent(lines, '    ')}"
-                if len(name + text) > 80 or "\n" in text
-                else f" {text}"
-            )
-            print(printable(f"  {name}:{shown}"))
+            print(printable(_entry(name, text)))
     if IMAGE in peek.batch and not args.images:
         print("\nTo see the images, add --images FILE.png.")
     return 0
+
+
+def _entry(name: str, text: str) -> str:
+    if len(name + text) <= _SHORT and "\n" not in text:
+        return f"  {name}: {text}"
+    return f"  {name}:\n" + indent(text.replace("\n", "↵\n"), "    ")
 
 
 class _Notes(Observer):

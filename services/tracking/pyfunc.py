@@ -5,6 +5,8 @@ Logged models name this module, so it must keep its name.
 
 from __future__ import annotations
 
+from base64 import b64decode
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +67,12 @@ def _decoded_files(frame: pandas.DataFrame, media: Media) -> list[Any]:
     """A server is sent the files' contents. It never follows a name to its own disk."""
     arrays = []
     for row, content in enumerate(frame.iloc[:, 0]):
+        # MLflow undoes base 64 in some forms of request only. No image file is valid base 64.
+        with suppress(ValueError, TypeError):
+            content = b64decode(content, validate=True)
         with located(f"row {row}"):
+            if not isinstance(content, bytes | bytearray):
+                raise InputError("should be a file's contents, as bytes or in base 64")
             arrays.append(decoded(bytes(content), media))
     return arrays
 

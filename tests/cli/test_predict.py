@@ -1,5 +1,6 @@
 """`plait predict` and `plait.load` give transformers' answers, in the user's own table."""
 
+import base64
 import csv
 import datetime
 import gzip
@@ -87,6 +88,7 @@ def test_typed_columns_keep_their_types(suffix, classifier, folder):
         "text": ["a", "b"],
         "id": pa.array([2**63 + 1, None], pa.uint64()),
         "when": [datetime.date(2020, 1, 2), None],
+        "x": [float("inf"), 1.5],
         "raw": [b"\xff", b""],
         "kind": pa.array(["p", "q"]).dictionary_encode(),
     }
@@ -94,7 +96,8 @@ def test_typed_columns_keep_their_types(suffix, classifier, folder):
     assert main(["predict", classifier[0], "in.parquet", "--out", f"out.{suffix}"]) == 0
     found = pq.read_table("out.parquet") if suffix == "parquet" else pa.ipc.open_file("out.arrow").read_all()  # fmt: skip
     assert found.select(list(columns)).equals(table)
-    assert predicted(classifier[0], "in.parquet")[0]["when"] == "2020-01-02"
+    first = predicted(classifier[0], "in.parquet")[0]
+    assert (first["when"], first["x"], first["id"]) == ("2020-01-02", None, 2**63 + 1)
 
 
 def test_json_values_of_several_types_become_text_in_parquet(classifier, folder):
@@ -244,6 +247,8 @@ def test_images_come_as_a_folder_a_table_or_from_python(folder, capsys):
         model.predict([files[0].read_bytes(), Image.open(files[1])]),
     ):
         assert np.allclose([[*row["probabilities"].values()] for row in rows], expected, atol=1e-5)
+    with pytest.raises(InputError, match="integers from 0 to 255"):
+        model.predict([np.full((3, 20, 20), 0.5)])
     assert [row["file_name"] for row in predicted("twin", "in/*.jpg")] == ["flower.jpg"]
     (folder / "in" / "broken.png").write_text("no image")
     assert main(["predict", "twin", "in", "--out", "x.csv"]) == 2
@@ -286,3 +291,6 @@ def test_mlflow_serves_an_image_model_its_files(project):
     ours = [row["probability"] for row in plait.load(run["run_id"]).predict(files)]
     assert found["probability"].tolist() == pytest.approx(ours, abs=1e-6)
     assert len(served.predict(served.input_example)) == 1
+    encoded = [base64.b64encode(file.read_bytes()) for file in files]
+    written = served.predict(pandas.DataFrame({"image": encoded}))
+    assert written["probability"].tolist() == found["probability"].tolist()
