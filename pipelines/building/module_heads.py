@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from plait.errors import InputError
 from plait.ops.sizes import show
 from plait.ops.spec import ModelSpec, merged
-from plait.pipelines.data.task import task_of
+from plait.pipelines.data.task import Task, task_of
 from plait.pipelines.data.types import TARGETS, TOKENS, Dataset, Tokenizer
 from plait.pipelines.models.heads import with_own_logits
 from plait.pipelines.models.model import Model
@@ -52,11 +53,10 @@ def with_objective(
     elif task and task.head and "logits" in outputs:
         # To a head that has no last layer of its own, the module's result is what it reads.
         kind = "pooled" if len(outputs["logits"].shape) == 2 else "hidden"
-        model = model_of(own | {"body_outputs": {"logits": LOGITS, kind: LOGITS}}).with_head(task)
-        model = model.model_copy(update={"spec": with_own_logits(model.spec, LOGITS)})
+        as_body = {"logits": LOGITS, kind: LOGITS}
+        model = _under_head(model_of(own | {"body_outputs": as_body}), task, LOGITS)
     elif task and task.head and body:
-        model = model_of(own | {"body_outputs": body}).with_head(task)
-        model = model.model_copy(update={"spec": with_own_logits(model.spec, None)})
+        model = _under_head(model_of(own | {"body_outputs": body}), task, None)
     elif tokenizer and TOKENS in inputs and "logits" in outputs:
         _check_logits(module, ("batch", "time"), "vocab", tokenizer.vocab)
         return model_of(_LANGUAGE)
@@ -70,6 +70,17 @@ def with_objective(
             rows = outputs["logits"].shape[:-1]
             _check_logits(module, rows, "classes", model.sizes["classes"])
     return model
+
+
+def _under_head(body: Model, task: Task, logits: str | None) -> Model:
+    assert body.module
+    if isinstance(task.head, Mapping) and not task.head.keys() & body.spec.body_outputs.keys():
+        raise InputError(
+            f"forward must give a dict with {' or '.join(task.head)}, for the task {task.name!r}",
+            place=f"model ({body.module.name})",
+        )
+    model = body.with_head(task)
+    return model.model_copy(update={"spec": with_own_logits(model.spec, logits)})
 
 
 def _check_logits(

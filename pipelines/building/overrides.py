@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from plait.errors import InputError, suggest
+from plait.ops.expressions import mentioned
 from plait.ops.spec import ModelSpec
 from plait.pipelines.models.model import Model
 from plait.pipelines.models.templates import amended
@@ -25,6 +26,12 @@ def overridden(model: Model, config: Mapping[str, Any]) -> Model:
 
 
 def _with_setting(model: Model, name: str, value: object) -> Model:
+    if model.module and name not in mentioned(model.spec.model_dump(include={"graph"})):
+        raise InputError(
+            f"model.source is the torch module {model.module.name}, whose arguments are fixed",
+            place=f"model.{name}",
+            hint=f"leave it out or, if an experiment sets it, add ~model.{name}",
+        )
     if name not in model.spec.settings:
         hint = suggest(name, model.spec.settings)
         raise InputError("model.source has no such setting", place=f"model.{name}", hint=hint)

@@ -15,6 +15,7 @@ from typing import Any
 from plait.errors import InputError
 from plait.pipelines.data import hub
 from plait.pipelines.huggingface.configs import GENERATION_FILE, stop_ids
+from plait.pipelines.huggingface.generation_config import own_settings
 from plait.pipelines.models.model import Lineage
 from plait.pipelines.models.named_code import TARGET, find_target, mappings_in
 from plait.pipelines.models.tensors import files_with_index
@@ -74,10 +75,11 @@ class Pretrained:
         return tuple(str(name) for _, name in sorted(self._config.id2label.items()))
 
     def lineage(self) -> Lineage:
-        files = (self.repository.read_json(name) for name in (GENERATION_FILE, "config.json"))
+        generation, config = map(self.repository.read_json, (GENERATION_FILE, "config.json"))
         return Lineage(
             family=self._config.model_type,
-            stops=next(filter(None, map(stop_ids, files)), ()),
+            stops=stop_ids(generation) or stop_ids(config),
+            generation=own_settings(generation),
             labels=self.labels,
             source=self.repository.name,
             commit=self.repository.commit,

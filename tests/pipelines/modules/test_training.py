@@ -103,7 +103,7 @@ def test_it_generates_over_the_window_of_its_training_and_is_exported(choose, fo
     assert capsys.readouterr().out == f"{text}\n"
 
 
-def test_a_classifier_of_texts_trains_and_is_scored_again_as_a_source(choose, folder):
+def test_a_classifier_of_texts_trains_predicts_and_is_a_source(choose, folder):
     write_topics(folder)
     trial = run_inline("experiment=classify", choose("nets.Bag"), *ROWS)
     net = seeded(nets.Bag, vocab_of(trial), 3)
@@ -117,6 +117,16 @@ def test_a_classifier_of_texts_trains_and_is_scored_again_as_a_source(choose, fo
     source = ["experiment=classify", f"model.source={folder_of(trial)}", *ROWS[1:4]]
     again = run_inline(*source, "pipeline=evaluate", "data.validation_fraction=0.1")
     assert again.result.metrics["validation/loss"] == trial.result.metrics["validation/loss"]
+    loaded, texts = plait.load(folder_of(trial), imports="nets"), ["123", "first words 123"]
+    vocab = json.loads((folder_of(trial) / "tokenizer.json").read_text())["model"]["vocab"]
+    for text, row in zip(texts, loaded.predict(texts), strict=True):
+        ids = torch.tensor([[vocab[letter] for letter in text]])
+        (chances,) = net(ids, torch.ones_like(ids)).softmax(1)
+        assert row["prediction"] == loaded.labels[chances.argmax()]
+        assert row["probability"] == pytest.approx(chances.max().item(), 1e-4)
+    torch.testing.assert_close(loaded.to_torch().state_dict(), net.state_dict())
+    with pytest.raises(InputError, match="whose arguments are fixed"):
+        run_inline(*source, "+model.dropout=0.5")
     with pytest.raises(InputError, match="whose head cannot be replaced"):
         run_inline(*source, "+model.new_head=true")
 
