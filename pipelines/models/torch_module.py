@@ -128,10 +128,12 @@ def instantiate(config: Mapping[str, Any], seed: int, *, initialised: bool = Tru
     with located("model"):
         target, *_ = _vetted(config)
     with _seeded(seed), users_errors(f"{config[TARGET]} cannot be built"):
-        if initialised or not getattr(target, "__module__", "").startswith("transformers.models."):
+        drawing = sys.modules.get("transformers.initialization")
+        published = getattr(target, "__module__", "").startswith("transformers.models.")
+        if initialised or not (drawing and published and hasattr(target, "tie_weights")):
             module = call(config)
         else:  # Drawing a large model's weights takes minutes.
-            with sys.modules["transformers.initialization"].no_init_weights():
+            with drawing.no_init_weights():
                 module = call(config)
             module.tie_weights()
     if not isinstance(module, nn.Module):
