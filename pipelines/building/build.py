@@ -20,12 +20,12 @@ from plait.ops.spec import ModelSpec, NodeSpec
 from plait.pipelines.artifacts import Artifact, digest_json
 from plait.pipelines.building.from_module import FromModule
 from plait.pipelines.building.locating import Source, locate
+from plait.pipelines.building.module_heads import with_own_head
 from plait.pipelines.building.overrides import overridden
 from plait.pipelines.context import Context, Setting
 from plait.pipelines.data.task import Task, find_task, has_pairs, task_of, usual_tasks
 from plait.pipelines.data.types import LABEL, TARGETS, TOKEN_TYPES, TOKENS, Dataset, Tokenizer
 from plait.pipelines.files import files_among
-from plait.pipelines.huggingface.from_pretrained import Pretrained, is_pretrained
 from plait.pipelines.huggingface.sentence_transformers import MODULES_FILE
 from plait.pipelines.models.edits.rewrites import Blend
 from plait.pipelines.models.folder import write_model
@@ -78,9 +78,11 @@ class Build(Step):
         if self.source:
             model = self._imported(locate(self.source, self.revision), tokenizer, data)
         elif self.passed_on():
-            model = FromModule(self.passed_on(), tokenizer, data).model(setting.seed)
+            made = FromModule(self.passed_on(), tokenizer, data)
+            model = made.model(setting.seed)
             if self.as_trained:
-                _refuse_untrained(model, self.passed_on())
+                made.require_trained_head()
+                _refuse_new_weights(model, "arrays")
         else:
             model = self._from_yaml(tokenizer, data)
         for training in (False, True):
@@ -183,7 +185,7 @@ class Build(Step):
             return model
         task = task_of(data)
         if model.module and not model.spec.body_outputs.keys() - {"logits"}:
-            return self._with_own_head(model, data)
+            return with_own_head(model, task if _needs_head(model, data) else None, self.new_head)
         if _needs_head(model, data):
             trained_for, model = model.task, model.with_head(task)
             if self.as_trained:
@@ -193,19 +195,6 @@ class Build(Step):
             kept = None if self.new_head else extended(model.labels or (), data.labels or ())
             model = model.with_labels(kept or data.labels)
         return model.for_pairs(pairs=has_pairs(data, task))
-
-    def _with_own_head(self, model: Model, data: Dataset) -> Model:
-        """A torch module that gives logits keeps its last layer, and so its classes."""
-        assert model.module
-        task, needs_head = task_of(data), _needs_head(model, data)
-        reads_logits = "logits" in model.spec.body_outputs and "logits" in task.head
-        if self.new_head or (needs_head and not (reads_logits and isinstance(task.head, Mapping))):
-            raise InputError(
-                f"is the torch module {model.module.name}, whose head cannot be replaced",
-                place="model.source",
-                hint="build it anew by its _target_, and bind these weights with a model.load step",
-            )
-        return model.with_head(task) if needs_head else model
 
     def _source_weights(self, source: Source, model: Model, context: Context) -> Weights:
         """The source's weights for `model`, with its head if the model's classes start as those."""
@@ -251,16 +240,6 @@ def _refuse_new_weights(model: Model, trained_for: str) -> None:
             f"scoring needs a trained head for this data's task, and {has}",
             place="model.source",
             hint="name a model that was trained for the task, or leave out pipeline=evaluate",
-        )
-
-
-def _refuse_untrained(model: Model, section: Mapping[str, Any]) -> None:
-    _refuse_new_weights(model, "arrays")
-    if is_pretrained(section) and Pretrained(section).classifies and not Pretrained(section).labels:
-        raise InputError(
-            "scoring needs a trained head, and this one would be newly drawn",
-            place="model",
-            hint="name a model that was trained for the task, and leave out num_labels",
         )
 
 

@@ -103,6 +103,15 @@ class FromModule:
             name: buffers.get(name, x).numpy(force=True) for name, x in state_of(module).items()
         }
 
+    def require_trained_head(self) -> None:
+        whole = Pretrained(self.section) if is_pretrained(self.section) else None
+        if whole and whole.classifies and not whole.labels:
+            raise InputError(
+                "scoring needs a trained head, and this one would be newly drawn",
+                place="model",
+                hint="name a model that was trained for the task, and leave out num_labels",
+            )
+
     @cached_property
     def codec(self) -> Codec | None:
         """The tokenizer of the pretrained model in it."""

@@ -72,6 +72,24 @@ def with_objective(
     return model
 
 
+def with_own_head(saved: Model, task: Task | None, new_head: bool) -> Model:
+    """A saved module that gives logits keeps its last layer, and so its classes.
+
+    `task` is another than its own, whose head may then only read those logits.
+    """
+    assert saved.module
+    readable = (
+        task and isinstance(task.head, Mapping) and task.head.keys() & saved.spec.body_outputs
+    )
+    if new_head or (task and not readable):
+        raise InputError(
+            f"is the torch module {saved.module.name}, whose head cannot be replaced",
+            place="model.source",
+            hint="build it anew by its _target_, and bind these weights with a model.load step",
+        )
+    return saved.with_head(task) if task else saved
+
+
 def _under_head(body: Model, task: Task, logits: str | None) -> Model:
     assert body.module
     if isinstance(task.head, Mapping) and not task.head.keys() & body.spec.body_outputs.keys():

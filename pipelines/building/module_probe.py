@@ -96,9 +96,9 @@ class Probe:
 
     def refuse_reading_padding(self, pad: int) -> None:
         batch = self._batch(self._sizes(2, self._length))
-        cut = {name: x[:, :-1] if x.ndim > 1 else x for name, x in batch.items()}
-        padded = {name: x.clone() for name, x in batch.items()}
-        for name in (name for name, x in padded.items() if x.ndim > 1):
+        cut, padded = dict(batch), {name: x.clone() for name, x in batch.items()}
+        for name in (name for name, given in self._inputs.items() if "time" in given.shape):
+            cut[name] = batch[name][:, :-1]
             padded[name][:, -1] = pad if name == TOKENS else 0
         usual, again, other = (self._run(each) for each in (cut, cut, padded))
         for name in (name for name in ("logits", "hidden", "pooled") if name in usual):
