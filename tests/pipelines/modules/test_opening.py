@@ -34,7 +34,7 @@ def received(choose, folder):
 
 def test_its_class_is_imported_only_when_it_is_named(received):
     model = received()
-    assert {file.suffix for file in model.iterdir()} == {".json", ".safetensors"}
+    assert {file.suffix for file in model.rglob("*") if file.is_file()} == {".json", ".safetensors"}
     with pytest.raises(InputError, match=r"(?s)needs nets\.Net.*--imports nets"):
         open_model(model)
     assert "nets" not in sys.modules

@@ -81,6 +81,7 @@ def test_its_code_and_the_files_that_it_is_given_are_in_the_key(choose, folder):
 
 
 @pytest.mark.parametrize(("precision", "close"), [("fp64", 1e-5), ("bf16", 2e-2)])
+@pytest.mark.long
 def test_another_precision_changes_only_the_rounding(choose, precision, close):
     trial = run_inline(*TEXT, choose("nets.Stateful"), f"train.precision={precision}")
     expected = plain_loop(seeded(nets.Stateful, vocab_of(trial)), examples_of(trial))
@@ -131,6 +132,7 @@ def test_a_classifier_of_texts_trains_predicts_and_is_a_source(choose, folder):
         run_inline(*source, "+model.new_head=true")
 
 
+@pytest.mark.long
 def test_a_body_gets_the_head_of_any_task(choose, folder):
     rows = "".join(f"{'a' * (n % 5)}b{n},{n % 5}\n" for n in range(60))
     (folder / "rows.csv").write_text(f"text,target\n{rows}")
@@ -140,6 +142,7 @@ def test_a_body_gets_the_head_of_any_task(choose, folder):
     assert "validation/rmse" in trial.result.metrics
 
 
+@pytest.mark.long
 def test_a_tagger_gives_the_logits_of_its_tasks_head(choose, folder):
     (folder / "a.conll").write_text("".join(f"x{n}\tB-A\ny\tO\n\n" for n in range(40)))
     data = ["experiment=tag", "tokenizer=char", "data.path=a.conll"]
@@ -154,6 +157,7 @@ def test_a_tagger_gives_the_logits_of_its_tasks_head(choose, folder):
     assert series(trial, "train/loss") == pytest.approx(expected, 1e-5)
 
 
+@pytest.mark.long
 def test_images_go_to_pytorchs_own_layers_without_the_experiments_model_keys(choose):
     layers = [
         {"_target_": "torch.nn.Flatten"},

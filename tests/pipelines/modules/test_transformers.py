@@ -29,7 +29,7 @@ def publish(folder, auto=transformers.AutoModelForCausalLM, **changes):
     return model
 
 
-@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("wrapped", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_it_trains_with_its_own_tokenizer_and_then_stands_alone(choose, folder, wrapped):
     theirs = publish(folder, tie_word_embeddings=True)
     loading = {"_target_": CAUSAL, "pretrained_model_name_or_path": "published"}
@@ -49,6 +49,7 @@ def test_it_trains_with_its_own_tokenizer_and_then_stands_alone(choose, folder, 
         assert their_logits(exported) == pytest.approx(their_logits(theirs, TOKENS), abs=1e-4)
 
 
+@pytest.mark.long
 def test_a_trained_classifier_keeps_the_order_of_its_own_labels(choose, folder):
     labels = sorted(AWKWARD_LABELS, reverse=True)
     auto = transformers.AutoModelForSequenceClassification
@@ -64,6 +65,7 @@ def test_a_trained_classifier_keeps_the_order_of_its_own_labels(choose, folder):
     assert trial.result.metrics["validation/loss"] == pytest.approx(loss.item(), 1e-5)
 
 
+@pytest.mark.long
 def test_a_new_classifier_gets_the_datas_classes_and_is_not_scored_untrained(choose, folder):
     publish(folder)
     write_topics(folder)
@@ -74,6 +76,7 @@ def test_a_new_classifier_gets_the_datas_classes_and_is_not_scored_untrained(cho
         run_inline("experiment=evaluate_classifier", *chosen)
 
 
+@pytest.mark.long
 def test_a_pretrained_backbone_is_not_fed_another_tokenizers_ids(choose, folder):
     publish(folder)
     with pytest.raises(InputError, match="holds the pretrained published, but is given another"):
