@@ -1,4 +1,4 @@
-# Ray, MLflow, PostgreSQL and an object store on one machine. See docs/cluster.md.
+# Ray, MLflow, PostgreSQL and an object store on one machine. See docs/lab.md.
 name: plait
 
 x-image: &image

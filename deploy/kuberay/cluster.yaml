@@ -1,5 +1,5 @@
 # A lasting cluster for `plait submit`.
-# It needs the Secret `plait-settings`, and your own names for the images. See docs/cluster.md.
+# It needs the Secret `plait-settings`, and your own names for the images. See docs/lab.md.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:

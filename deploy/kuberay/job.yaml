@@ -1,5 +1,5 @@
 # One launch on a cluster of its own, which ends with it.
-# It needs the Secret `plait-settings`, and your own names for the images. See docs/cluster.md.
+# It needs the Secret `plait-settings`, and your own names for the images. See docs/lab.md.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
