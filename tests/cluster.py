@@ -53,7 +53,7 @@ class Node:
 class Cluster:
     """`url` is the Jobs API, `address` is for RAY_ADDRESS, and a client of either needs `env`."""
 
-    def __init__(self, cpus=2, env=None):
+    def __init__(self, cpus=2, env=None, python=sys.executable):
         """Starts the head, with `cpus` of its own. Every node has the variables in `env`."""
         # Ray's socket paths go in here, and must stay under about 100 characters.
         self.folder = Path(tempfile.mkdtemp(prefix="pl", dir="/tmp"))
@@ -63,11 +63,11 @@ class Cluster:
         own = {
             "RAY_TMPDIR": str(self.folder),
             "PYTHONPATH": str(ROOT),
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "PATH": f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}",
         }
         with (self.folder / "host.log").open("w") as log:
             self._host = subprocess.Popen(
-                [sys.executable, "-m", "tests.cluster"],
+                [python, "-m", "tests.cluster"],
                 env=inherited | head | own | (env or {}),
                 cwd=self.folder,
                 stdin=subprocess.PIPE,

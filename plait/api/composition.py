@@ -6,7 +6,6 @@ error into exit status 1, let packaged files win over the user's, and write cred
 
 from __future__ import annotations
 
-import json
 import re
 import shutil
 import tempfile
@@ -14,7 +13,6 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from hydra import version
 from hydra.core.plugins import Plugins
@@ -24,8 +22,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from plait.api.choices import leaves, overridden_keys, restore_choices
+from plait.api.choices import leaves, overridden_keys
 from plait.api.grid import Grid, resolves_alike
+from plait.api.hydra_errors import explained
 from plait.api.hydra_internals import (
     ConfigLoaderImpl,
     Hydra,
@@ -39,38 +38,18 @@ from plait.api.hydra_job import (
     without_hydra,
 )
 from plait.api.hydra_settings import refuse_overrides, refuse_unsupported
-from plait.api.model_source import apply_source
-from plait.api.only_scoring import apply_evaluate
-from plait.api.overrides import PLACEMENT, meant_key, readable, with_placements
-from plait.api.references import learn_references, linked
+from plait.api.overrides import meant_key, readable, with_placements
+from plait.api.resolving import resolved
 from plait.api.run_references import RunReferences
-from plait.api.variants import VARIANTS
 from plait.api.yaml_files import UserFiles
 from plait.api.yaml_lines import line_of
-from plait.credentials import learn
-from plait.errors import InputError, PlaitError, suggest
-from plait.ops.schema import validate
-from plait.pipelines.models.named_code import targets_in
-from plait.pipelines.planning.code.own_imports import named_by_own
-from plait.pipelines.planning.manifest import Composed, Manifest, section_named
+from plait.errors import InputError, suggest
+from plait.pipelines.planning.manifest import Composed
 from plait.pipelines.store.home import private_folder
 
 ROOT_CONFIG = "config"
-# These are in every manifest, whether or not its pipeline has a use for them.
-_SECTIONS = (
-    "data",
-    "tokenizer",
-    "encode",
-    "model",
-    "optimizer",
-    "train",
-    "checkpoint",
-    "bench",
-    "generate",
-)
 _GROUPS = ("experiment", "pipeline", "backend", "data", "tokenizer", "model", "optimizer")
 _STRUCTURE = re.compile(r"(steps|with_source|model\.(graph|definitions|inputs|\w*outputs))\.")
-_REFERENCE = re.compile(r"\$\{(?:[\w.]+:\s*)?\.*(\w+)")
 
 
 class App:
@@ -238,117 +217,4 @@ class App:
         try:
             yield
         except (HydraException, OmegaConfBaseException) as error:
-            raise self._explained(error) from None
-
-    def _explained(self, error: Exception) -> PlaitError:
-        if isinstance(error.__cause__, PlaitError):
-            return error.__cause__
-        text = str(error).split("Config search path:")[0].strip()
-        if found := re.search(r"Could not override '([^']+)'\.\s+To append", text):
-            key, keys = found[1], _keys_beside(error.__cause__)
-            hint = suggest(key.rpartition(".")[2], keys) or f"to add a new key, write +{key}=..."
-            meant = meant_key(key, self._keys())
-            if meant and meant.rpartition(".")[0] != key.rpartition(".")[0]:
-                hint = f"did you mean {meant}?"
-            return _replaces_section(key) or InputError("unknown key", place=key, hint=hint)
-        if found := re.search(r"Could not find '(\w+)/([^']+)'", text):
-            options = self.hydra.config_loader.get_group_options(found[1])
-            hint = suggest(found[2], options) or f"choose from: {', '.join(options)}"
-            return InputError(f"there is no {found[1]} named {found[2]!r}", hint=hint)
-        if isinstance(error, OmegaConfBaseException):
-            missing = "Missing mandatory value" in text
-            cause = "a value is required" if missing else text.splitlines()[0]
-            return InputError(cause, place=error.full_key or "")
-        cause = f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
-        return InputError("\n  ".join(filter(None, text.splitlines())) + cause)
-
-
-def resolved(config: DictConfig, overrides: Sequence[str], runs: RunReferences) -> Composed:
-    restore_choices(config, overrides)
-    runs.resolve(config, overrides)
-    apply_evaluate(config, overrides)
-    apply_source(config, overrides)
-    raw: Any = OmegaConf.to_container(config)
-    learn(raw)
-    learn_references(raw, own=(*_SECTIONS, *Manifest.model_fields.keys() - {"steps"}))
-    used = _sections_in_use(raw)
-    unused = frozenset(raw) - used
-    for key in unused.difference(_SECTIONS, VARIANTS, ["examples"]):
-        hint = suggest(key, used | set(_SECTIONS))
-        if key in ("experiment", "pipeline"):
-            hint = f"a file in conf/{key} must begin with the line `# @package _global_`"
-        raise InputError("unknown key", place=key, hint=hint)
-    for override in overrides:
-        _refuse_lost(override, unused)
-        _refuse_unknown_step(override, raw.get("steps"))
-    values: Any = {
-        key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
-        if OmegaConf.is_config(value := config[key])
-        else value
-        for key in raw
-        if key in used
-    }
-    learn(values)
-    _refuse_anothers_targets(values, overrides)
-    bases = {
-        name: section
-        for name, spec in (raw["steps"].items() if isinstance(raw.get("steps"), dict) else ())
-        if isinstance(spec, dict) and (section := section_named(spec.get("base")))
-    }
-    return Composed(values, tuple(overrides), bases, linked(raw, values))
-
-
-def _refuse_anothers_targets(values: dict[str, Any], overrides: Sequence[str]) -> None:
-    """A manifest that is read from MLflow may be anyone's, and a `_target_` may be any function."""
-    run = isinstance(values.get("tracking"), dict) and values["tracking"].get("relaunch_of")
-    if not (run and targets_in(values)):
-        return
-    named = {*named_by_own(run), *re.findall(r"[\w.]+", " ".join(overrides))}
-    if unnamed := [name for name in validate(Manifest, values).targets if name not in named]:
-        raise InputError(
-            f"run {run} was not launched here, and its manifest calls {', '.join(unnamed)}",
-            place="--from",
-            hint=f"if you trust it, add 'imports=[{','.join([*values['imports'], *unnamed])}]'",
-        )
-
-
-def _sections_in_use(raw: dict[str, Any]) -> set[str]:
-    used: set[str] = set()
-    pending = list(Manifest.model_fields)
-    while pending:
-        if (key := pending.pop()) in raw and key not in used:
-            used.add(key)
-            pending += _REFERENCE.findall(json.dumps(raw[key], default=str))
-    return used
-
-
-def _refuse_lost(override: str, unused: frozenset[str]) -> None:
-    """An override that would change nothing, or would silently drop the rest of a section."""
-    key = re.split(r"[=@]", override.lstrip("+"))[0]
-    if key.split(".")[0] in unused:
-        raise InputError(f"no step of this pipeline uses `{key.split('.')[0]}`", place=key)
-    if refusal := _replaces_section(key):
-        raise refusal
-
-
-def _refuse_unknown_step(override: str, steps: Any) -> None:
-    if (found := PLACEMENT.match(override.lstrip("+"))) and isinstance(steps, dict):
-        known = [name for name, step in steps.items() if step and "op" in step]
-        if found[1] not in known and not isinstance(steps.get(found[1]), str):
-            place = f"steps.{found[1]}"
-            raise InputError("there is no such step", place=place, hint=suggest(found[1], known))
-
-
-def _replaces_section(key: str) -> InputError | None:
-    if found := re.match(r"steps\.([^.]+)\.base\.(.+)", key):
-        hint = f"write +steps.{found[1]}.config.{found[2]}=..."
-        return InputError("this would replace the step's whole base", place=key, hint=hint)
-    if found := re.match(r"train\.((optimizer|checkpoint)\..+)", key):
-        hint = f"set {found[1]}"
-        return InputError(f"this would replace all of `{found[2]}`", place=key, hint=hint)
-    return None
-
-
-def _keys_beside(error: BaseException | None) -> list[str]:
-    parent = getattr(error, "parent_node", None)
-    return [str(key) for key in parent] if isinstance(parent, DictConfig) else []
+            raise explained(error, self.hydra.config_loader, self._keys) from None

@@ -21,6 +21,7 @@ from plait.services.environment import environment
 
 _CONNECT_SECONDS = 10
 _RECONNECTIONS = 30
+_INSTALL_SECONDS = 3600
 # Ray's default of 3 seconds is too short to write a checkpoint and upload it.
 _STOP_GRACE = {"RAY_JOB_STOP_WAIT_TIME_S": "900"}
 
@@ -97,11 +98,13 @@ class Jobs:
     ) -> None:
         """`metadata` is how the job is listed, and `archive` becomes its working directory."""
         runtime = {"working_dir": str(archive), "env_vars": {**_STOP_GRACE, **variables}}
+        # Each node first copies the cluster's whole virtual environment, PyTorch included.
+        installing = {"pip": packages, "config": {"setup_timeout_seconds": _INSTALL_SECONDS}}
         with self._errors():
             self._client.submit_job(
                 submission_id=name,
                 entrypoint=entrypoint,
-                runtime_env=runtime | ({"pip": packages} if packages else {}),
+                runtime_env=runtime | (installing if packages else {}),
                 metadata=metadata,
             )
 

@@ -5,6 +5,8 @@ import os
 import re
 import shutil
 import subprocess
+import sysconfig
+import venv
 import zipfile
 from pathlib import Path
 
@@ -57,6 +59,16 @@ def write_wheel(folder):
     return path.name
 
 
+def thin_python(folder):
+    """For `--pip`, each node copies its environment. This one only points to the real one."""
+    venv.create(folder, symlinks=True)
+    (site,) = folder.glob("lib/*/site-packages")
+    (site / "real.pth").write_text(
+        f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})"
+    )
+    return str(folder / "bin/python")
+
+
 def node_without(cluster, module, name):
     (site := cluster.folder / name).mkdir()
     (site / "sitecustomize.py").write_text(f"import sys; sys.modules[{module!r}] = None")
@@ -96,7 +108,8 @@ def test_a_lab(folder, start_plait, _empty_database):
     database = f"sqlite:///{shutil.copy(_empty_database, folder)}"
     with s3_server() as s3, mlflow_server(database) as server:
         shared = {**s3, "PLAIT_STORE": "s3://plait/lab", "MLFLOW_TRACKING_URI": server.uri}
-        with Cluster(cpus=0, env=shared) as cluster:
+        nodes = shared | {"RAY_worker_niceness": "0"}
+        with Cluster(cpus=0, env=nodes, python=thin_python(folder / "venv")) as cluster:
             node_without(cluster, "jax", "mac")
             linux = node_without(cluster, "mlx", "linux")
             submitters = {**shared, **cluster.env, "RAY_API_SERVER_ADDRESS": cluster.url}
