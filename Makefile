@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt $(PIP_FLAGS)
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install run test test-fast test-long bench lint format docs
+.PHONY: install run test test-fast test-long bench lint format docs editor check-editor
 
 install: .venv/.dev
 
@@ -35,6 +35,15 @@ docs: .venv/.core
 format: .venv/.dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+editor: editor/node_modules/.package-lock.json
+	cd editor && npm run --silent format && npm run --silent build
+
+check-editor: editor/node_modules/.package-lock.json
+	cd editor && npm run --silent lint && npm test --silent
+
+editor/node_modules/.package-lock.json: editor/package.json editor/package-lock.json
+	cd editor && npm ci --loglevel=error
 
 .venv/.core: pyproject.toml setup.py constraints.txt
 	$(PYTHON) -m venv .venv

@@ -22,6 +22,7 @@ ROWS = {
     "distilgpt2": "inference",
     "batched": "inference",
     "kernels": "kernels",
+    "editor": "editor",
 }
 DATA_ROWS = {"likelihoods": "inference"}
 GPU_ROWS = dict.fromkeys(("gpu_gpt2", "gpu_llama", "gpu_small", "gpu_xla"), "accelerator")

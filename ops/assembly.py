@@ -69,10 +69,13 @@ def refuse_unused_settings(spec: ModelSpec, place: str, allowed: Sequence[str] =
     """A setting that nothing reads is a misspelling, and would otherwise do nothing."""
     whole = spec.model_dump()
     used = mentioned(whole) | set(_slots(whole)) | set(allowed)
+    findings = Findings()
     for name, value in spec.settings.items():
         if name not in used and value is not None:
-            hint = suggest(name, used | ModelSpec.model_fields.keys())
-            raise InputError("nothing in the model uses this", place=f"{place}.{name}", hint=hint)
+            with findings.attempt(f"{place}.{name}"):
+                hint = suggest(name, used | ModelSpec.model_fields.keys())
+                raise InputError("nothing in the model uses this", hint=hint)
+    findings.refuse_faults()
 
 
 def _slots(data: object) -> Iterator[str]:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from plait.errors import InputError, located
+from plait.errors import InputError, PlaitError, located
 from plait.ops.graph import members
 
 UNKNOWN = object()
@@ -32,11 +32,15 @@ def is_known(result: object) -> bool:
 class Fault:
     """A mistake, at one place where the graph meets it."""
 
-    error: InputError
+    error: PlaitError
     path: str = ""
     """Of its node, if it is a node's."""
     written: str = ""
     """The same wherever the same YAML is met again, as in each pass of a repeat."""
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        return self.written, self.error.message
 
 
 @dataclass
@@ -63,7 +67,9 @@ class Findings:
         except InputError as error:
             if not self.goes_on:
                 raise
-            self.faults.append(Fault(error, path, repr(written or place)))
+            for each in (error, *error.others):
+                self.faults.append(Fault(each, path, repr(written or each.place)))
+            error.others = ()
 
     @property
     def gave_up(self) -> bool:
@@ -73,7 +79,7 @@ class Findings:
         """Each mistake once, where it was first met."""
         first: dict[tuple[str, str], Fault] = {}
         for fault in self.faults:
-            first.setdefault((fault.written, fault.error.message), fault)
+            first.setdefault(fault.identity, fault)
         return list(first.values())
 
     def refuse_faults(self) -> None:

@@ -52,6 +52,8 @@ def validate(schema: type[C], data: object, place: str = "") -> C:
         cause, hint = "unknown key", suggest(path[-1], _keys_at(schema, path[:-1]))
     elif first["type"] == "missing":
         cause = "a value is required"
+    elif first["type"] == "too_short" and first["input"] == {}:
+        cause = "should not be empty"
     else:
         cause = first["msg"].removeprefix("Value error, ").replace("Input should", "should")
         if not isinstance(first["input"], dict):

@@ -188,7 +188,7 @@ def faulty_proxy(upstream):
 
 
 @contextmanager
-def chromium_page(server):
+def chromium_page(server, width=1500, height=900):
     """A page that can reach only that address."""
     from playwright.sync_api import sync_playwright
 
@@ -197,7 +197,7 @@ def chromium_page(server):
     own = (f"{server}/", f"blob:{'/'.join(server.split('/')[:3])}/")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program("chromium"), args=quiet)
-        context = browser.new_context(viewport={"width": 1500, "height": 900})
+        context = browser.new_context(viewport={"width": width, "height": height})
         context.route(lambda url: not url.startswith(own), lambda route: route.abort())
         context.set_default_timeout(120_000)  # It only keeps a broken test from hanging.
         yield context.new_page()

@@ -6,12 +6,16 @@ from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from functools import cache
 from importlib.resources import files
+from pathlib import Path
 from typing import Any, cast
 
 from plait.ops.expressions import resolve
 from plait.ops.graph import members
 from plait.ops.sizes import symbol
 from plait.ops.spec import ModelSpec, merged
+
+OWN_MODELS = Path("conf", "model")
+PACKAGED_MODELS = Path(str(files("plait.conf")), "model").resolve()
 
 
 def template(name: str) -> dict[str, Any]:
@@ -28,7 +32,7 @@ def parsed(text: str) -> dict[str, Any]:
 
 @cache
 def _read(name: str) -> dict[str, Any]:
-    own = parsed((files("plait.conf") / "model" / f"{name}.yaml").read_text("utf-8"))
+    own = parsed((PACKAGED_MODELS / f"{name}.yaml").read_text("utf-8"))
     parents = [parent for parent in own.pop("defaults", ()) if parent != "_self_"]
     return merged(_read(parents[0]), own) if parents else own
 

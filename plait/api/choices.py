@@ -14,6 +14,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from plait.api.model_files import model_file
 from plait.api.yaml_files import read_yaml_text
 from plait.pipelines.models.templates import parsed
 
@@ -85,6 +86,8 @@ def packaged_file(name: str) -> dict[str, Any]:
 
 
 def _users_file(group: str, option: str) -> Path | None:
+    if group == "model" and (path := model_file(option)):
+        return path
     sources = HydraConfig.get().runtime.config_sources
     name = f"{option.removesuffix('.yaml')}.yaml"
     paths = (Path(source.path, group, name) for source in sources if source.provider == "user")

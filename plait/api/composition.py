@@ -38,6 +38,7 @@ from plait.api.hydra_job import (
     without_hydra,
 )
 from plait.api.hydra_settings import refuse_overrides, refuse_unsupported
+from plait.api.model_files import ModelFiles, model_file
 from plait.api.overrides import meant_key, readable, with_placements
 from plait.api.resolving import resolved
 from plait.api.run_references import RunReferences
@@ -62,6 +63,7 @@ class App:
         setup_globals()
         JobRuntime().set("name", "plait")
         Plugins.instance().register(UserFiles)
+        Plugins.instance().register(ModelFiles)
         if config_dir and not Path(config_dir).is_dir():
             raise InputError(f"there is no folder {config_dir}", place="--config-dir")
         self.other_folders = [Path(config_dir).absolute()] if config_dir else []
@@ -132,15 +134,19 @@ class App:
     def files(self, overrides: Sequence[str]) -> list[tuple[Path, str]]:
         """The user's YAML files that the manifest is composed from, each by folder and name."""
         with self.errors():
-            sources = self._config(overrides, RunMode.RUN).hydra.runtime.config_sources
+            runtime = self._config(overrides, RunMode.RUN).hydra.runtime
             chosen = self.hydra.config_loader.compute_defaults_list(
                 self.config_name, list(overrides), RunMode.RUN
             )
+        sources = runtime.config_sources
         folders = [Path(s.path) for s in sources if s.schema in ("file", UserFiles.scheme())]
         names = (f"{str(d.config_path).removesuffix('.yaml')}.yaml" for d in chosen.defaults)
         # Of several files of one name, Hydra reads the first.
         found = ([(f, name) for f in folders if (f / name).is_file()][:1] for name in names)
-        return [file for first in found for file in first]
+        by_path = model_file(str(runtime.choices.get("model")))
+        return [file for first in found for file in first] + [(Path(), str(by_path))] * bool(
+            by_path
+        )
 
     def _grid(self, overrides: Sequence[str]) -> Grid:
         sweep = self._config(overrides, RunMode.MULTIRUN)
@@ -167,6 +173,7 @@ class App:
         search_path = create_config_search_path("pkg://plait.conf")
         for folder in filter(Path.is_dir, (Path("conf").absolute(), *self.other_folders)):
             search_path.prepend("user", f"{UserFiles.scheme()}://{folder}")
+        search_path.prepend("model files", f"{ModelFiles.scheme()}://.")
         return Hydra("plait", ConfigLoaderImpl(search_path))
 
     def _experiment(self, word: str) -> str:

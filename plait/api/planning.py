@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
@@ -11,18 +11,18 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 
 from plait.api.composition import App
+from plait.api.model_files import compose_model, model_file
 from plait.api.sweeps import checked_trials
-from plait.api.yaml_files import read_yaml_text
+from plait.api.yaml_files import read_text
 from plait.errors import InputError, located, suggest
 from plait.ops.schema import validate
-from plait.ops.spec import merged
 from plait.pipelines.data import hub
 from plait.pipelines.huggingface.configs import model_from_config, read_model
 from plait.pipelines.models.feed import check_context
 from plait.pipelines.models.folder import MODEL_FILE, open_model
 from plait.pipelines.models.model import Model
 from plait.pipelines.models.named_code import TARGET
-from plait.pipelines.models.templates import amended, template
+from plait.pipelines.models.templates import amended
 from plait.pipelines.planning.code.own_imports import import_for_run
 from plait.pipelines.planning.costing.presets import described
 from plait.pipelines.planning.costing.report import Report, cost_model
@@ -50,7 +50,6 @@ def preview_grid(app: App, overrides: Sequence[str]) -> SweepPreview:
 
 
 def preview_model(app: App, name: str, overrides: Sequence[str]) -> Preview:
-    """Each worker's batch is one micro-batch, by default of one row, unless a size is given."""
     presets = app.hydra.config_loader.get_group_options("model")
     own = [] if name in presets else [o for o in overrides if o.lstrip("+").startswith("model.")]
     chosen = [f"model={name}"] if name in presets else []
@@ -67,19 +66,22 @@ def preview_model(app: App, name: str, overrides: Sequence[str]) -> Preview:
     if name in presets and values["model"].get("source"):
         changes = {key: value for key, value in values["model"].items() if value is not None}
         source, revision = changes.pop("source"), changes.pop("revision", "main")
-        model = _changed(_stored(source, presets, revision), changes)
+        model = _changed(stored_model(source, presets, revision), changes)
     elif name in presets:
         model = described(values["model"])
     else:
         with app.errors():
-            model = _stored(stored, presets)
+            if file := model_file(name):
+                config, _ = compose_model(read_text(file), file, values)
+                if TARGET in config:
+                    raise _needs_data(name)
+                model = described(config)
+            else:
+                model = stored_model(stored, presets)
             changes = OmegaConf.from_dotlist([o.lstrip("+") for o in own]).get("model")
             model = _changed(model, cast(Any, OmegaConf.to_container(changes))) if own else model
 
-    training = validate(Training, values.get("train"), "train")
-    if not any(o.lstrip("+").startswith(("train.batch_size=", "experiment=")) for o in overrides):
-        rows = (training.fixed_micro_batch or 1) * training.workers
-        training = training.model_copy(update={"batch_size": rows})
+    training = training_alone(values, overrides)
     check_context(model, training.context, "train.context")
     training.check_shares(manifest.backend)
     report = cost_model(model, training, manifest.backend)
@@ -90,7 +92,16 @@ def preview_model(app: App, name: str, overrides: Sequence[str]) -> Preview:
 
 def _needs_data(name: str) -> InputError:
     cause = f"{name} is a torch module, whose inputs and sizes come from the data"
-    return InputError(cause, place="--model", hint=f"run plait plan model={Path(name).stem}")
+    return InputError(cause, place="--model", hint=f"run plait plan model={name}")
+
+
+def training_alone(values: Mapping[str, Any], overrides: Sequence[str]) -> Training:
+    """Each worker's batch is one micro-batch, by default of one row, unless a size is given."""
+    training = validate(Training, values.get("train"), "train")
+    if any(o.lstrip("+").startswith(("train.batch_size=", "experiment=")) for o in overrides):
+        return training
+    rows = (training.fixed_micro_batch or 1) * training.workers
+    return training.model_copy(update={"batch_size": rows})
 
 
 def _full_rows(report: Report, training: Training) -> Length | None:
@@ -109,16 +120,12 @@ def _changed(model: Model, changes: dict[str, Any]) -> Model:
     return model.model_copy(update={"spec": amended(model.spec, changes)})
 
 
-def _stored(name: str, presets: Sequence[str], revision: str = "main") -> Model:
-    """From a YAML file, a config.json, a folder, a run id or a hub name. No weights are read."""
+def stored_model(name: str, presets: Sequence[str], revision: str = "main") -> Model:
+    """From a config.json, a folder, a run id or a hub name. No weights are read."""
     path = Path(name).expanduser()
     if path.is_file() and path.suffix == ".json":
         with located(name):
             return model_from_config(hub.resolve(str(path.parent)).read_json(path.name))
-    if path.is_file() and path.suffix in (".yaml", ".yml"):
-        if TARGET in (config := _read_yaml(path, presets)):
-            raise _needs_data(name)
-        return described(config)
     if not path.exists() and path.suffix in (".yaml", ".yml", ".json"):
         raise hub.no_such_path(name)
     folder = model_folder(name)
@@ -130,16 +137,3 @@ def _stored(name: str, presets: Sequence[str], revision: str = "main") -> Model:
     if MODEL_FILE in repository.files:
         return open_model(repository.fetch(MODEL_FILE).parent).type
     return read_model(repository)
-
-
-def _read_yaml(path: Path, presets: Sequence[str]) -> dict[str, Any]:
-    own: Any = OmegaConf.to_container(OmegaConf.create(read_yaml_text(path)), resolve=True)
-    if not isinstance(own, dict):
-        raise InputError("should hold a mapping", place=str(path))
-    whole: dict[str, Any] = {}
-    for parent in (parent for parent in own.pop("defaults", ()) if parent != "_self_"):
-        if parent not in presets or Path("conf", "model", f"{parent}.yaml").exists():
-            hint = "put the file in ./conf/model, and give its name"
-            raise InputError(f"{parent!r} is not a packaged template", place=str(path), hint=hint)
-        whole = merged(whole, template(parent))
-    return merged(whole, own)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from plait.api.hydra_internals import FileConfigSource
 from plait.errors import InputError
@@ -24,34 +26,40 @@ class UserFiles(FileConfigSource):
     def scheme() -> str:
         return "plait"
 
+    def file_of(self, config_path: str) -> Path:
+        return Path(self.path, self._normalize_file_name(config_path))
+
     def load_config(self, config_path: str) -> ConfigResult:
-        path = Path(self.path, self._normalize_file_name(config_path)).resolve()
-        text = read_yaml_text(path)
-        try:
-            config = OmegaConf.create(text)
-        except yaml.YAMLError as error:
-            raise _not_yaml(path, error) from None
+        text = read_text(path := self.file_of(config_path).resolve())
         return ConfigResult(
-            config=config,
+            config=load_yaml(text, path),
             path=f"file://{self.path}",
             provider=self.provider,
             header=self._get_header_dict(text),
         )
 
 
-def read_yaml_text(path: Path) -> str:
-    """Decoded, and known to be small enough to load."""
+def read_text(path: Path) -> str:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"is larger than the limit of {MAX_BYTES:,} bytes", place=str(path))
     try:
-        text = path.read_text("utf-8-sig")
+        return path.read_text("utf-8-sig")
     except UnicodeDecodeError:
         raise InputError("is not UTF-8 text", place=str(path), hint="save it as UTF-8") from None
-    try:
+
+
+def read_yaml_text(path: Path) -> str:
+    """Decoded, and known to be small enough to load."""
+    text = read_text(path)
+    with _yaml_errors(path):
         _refuse_oversized(text, path)
-    except yaml.YAMLError as error:
-        raise _not_yaml(path, error) from None
     return text
+
+
+def load_yaml(text: str, path: Path) -> DictConfig | ListConfig:
+    with _yaml_errors(path):
+        _refuse_oversized(text, path)
+        return OmegaConf.create(text)
 
 
 def _refuse_oversized(text: str, path: Path) -> None:
@@ -74,7 +82,11 @@ def _refuse_oversized(text: str, path: Path) -> None:
             raise InputError(f"expands past the limit of {MAX_ENTRIES:,} entries", place=place)
 
 
-def _not_yaml(path: Path, error: yaml.YAMLError) -> InputError:
-    mark = getattr(error, "problem_mark", None)
-    place = f"{path}:{mark.line + 1}" if mark else str(path)
-    return InputError(f"is not valid YAML: {getattr(error, 'problem', error)}", place=place)
+@contextmanager
+def _yaml_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except yaml.YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        place = f"{path}:{mark.line + 1}" if mark else str(path)
+        raise InputError(f"is not valid YAML: {problem}", place=place) from None

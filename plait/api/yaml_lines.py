@@ -39,7 +39,8 @@ def _spellings(key: str, written: Collection[str]) -> Iterator[str]:
 
 def _lines(folder: Path, name: str) -> Iterator[tuple[str, str]]:
     text = read_yaml_text(folder / name)
-    group, slash, _ = name.partition("/")
+    is_by_path = folder == Path()  # As in `model=mine.yaml`.
+    group, slash, _ = ("model/" if is_by_path else name).partition("/")
     shown = os.path.relpath((folder / name).resolve())
     prefix = f"{group}." if slash and not _GLOBAL.search(text) else ""
     for key, line in _keys(yaml.compose(text, yaml.SafeLoader), prefix):

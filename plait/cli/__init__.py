@@ -15,6 +15,7 @@ from plait.terminal import say
 COMMANDS = {
     "run": "run a manifest",
     "plan": "check and cost a manifest without running it",
+    "edit": "build and change a model on a canvas",
     "submit": "run a manifest as a job on a Ray cluster",
     "jobs": "list, follow and stop jobs",
     "peek": "show a training batch as the model sees it",

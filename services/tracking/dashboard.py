@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import errno
 import os
-import secrets
 import signal
 import socket
 import subprocess
@@ -14,15 +12,16 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from plait.credentials import redact
-from plait.errors import InputError, PlaitError
+from plait.errors import PlaitError
 from plait.pipelines.store import store_at
 from plait.pipelines.store.home import home
+from plait.services.loopback import guarded, listen
 from plait.services.tracking.client import LAYOUT, mlflow_settings, open_client, run_page
-
-HOST = "127.0.0.1"
+from plait.services.tracking.proxy import forward
 
 
 @dataclass(frozen=True)
@@ -32,29 +31,25 @@ class Dashboard:
     address: str
     """Holds the token, without which nothing is answered."""
     process: subprocess.Popen[bytes]
-    folder: Path
-    """For the user alone, and removed when it stops."""
 
 
 @contextmanager
 def serving(uri: str, port: int) -> Iterator[Dashboard]:
     """The server answers inside the block, and none of its processes outlives it."""
-    try:
-        listener = socket.create_server((HOST, port))
-    except OSError as error:
-        cause = "is in use" if error.errno == errno.EADDRINUSE else "may not be used"
-        raise InputError(f"port {port} {cause}", hint="choose another with --port") from None
+    listener = listen(port)
     # A socket's path must stay under about 100 characters.
     scratch = tempfile.TemporaryDirectory(prefix="plait-ui-", dir="/tmp")
     with listener, scratch as folder, mlflow_settings():
         client = open_client(uri)  # Creates the database, if need be, under the lock of runs.
-        from plait.services.tracking.proxy import token_proxy
         from plait.services.tracking.recovery import recover
 
         recover(client, store_at())
-        token, upstream = secrets.token_hex(24), Path(folder, "mlflow.sock")
-        with _mlflow_at(upstream, uri) as process, token_proxy(listener, token, upstream):
-            yield Dashboard(f"http://{HOST}:{port}/{token}", process, Path(folder))
+        upstream = Path(folder, "mlflow.sock")
+        with (
+            _mlflow_at(upstream, uri) as process,
+            guarded(listener, partial(forward, upstream)) as address,
+        ):
+            yield Dashboard(address, process)
 
 
 @contextmanager

@@ -19,9 +19,14 @@ from plait.pipelines.training.settings import Training
 
 def described(config: Mapping[str, Any]) -> Model:
     """From a manifest's `model` section."""
+    model = standing_alone(config)
+    refuse_unused_settings(model.spec, "model", allowed=["context"])
+    return model
+
+
+def standing_alone(config: Mapping[str, Any]) -> Model:
     own = {key: value for key, value in config.items() if key not in ("source", "revision")}
     spec = validate(ModelSpec, own, "model")
-    refuse_unused_settings(spec, "model", allowed=["context"])
     from_data = {"vocab", "classes"} & mentioned(spec.model_dump())
     return Model(spec=spec, sizes=dict.fromkeys(sorted(from_data)))
 

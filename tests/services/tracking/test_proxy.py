@@ -5,6 +5,7 @@ import socket
 import tempfile
 import threading
 from contextlib import contextmanager
+from functools import partial
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
@@ -12,12 +13,11 @@ from socketserver import UnixStreamServer
 
 import pytest
 
-from plait.cli import ui
+from plait.cli.browser import shown
 from plait.errors import InputError
+from plait.services.loopback import guarded
 from plait.services.tracking.dashboard import serving
-from plait.services.tracking.proxy import token_proxy
-
-TOKEN = "0123456789abcdef"
+from plait.services.tracking.proxy import forward
 
 
 @contextmanager
@@ -55,24 +55,37 @@ def ask():
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         listener, upstream = socket.create_server(("127.0.0.1", 0)), Path(folder, "echo")
         request.port = listener.getsockname()[1]
-        with listener, echoing(upstream, request.seen), token_proxy(listener, TOKEN, upstream):
+        with (
+            listener,
+            echoing(upstream, request.seen),
+            guarded(listener, partial(forward, upstream)) as address,
+        ):
+            request.token = address.rpartition("/")[2]
             yield request
 
 
 def test_a_request_with_the_token_passes_as_it_is(ask):
     path, own = "/api/a%2Fb%20c?path=x%2By&n=1", f"http://127.0.0.1:{ask.port}"
-    status, body, headers = ask("POST", f"/{TOKEN}{path}", b"x" * 3_000_000, Origin=own)
+    status, body, headers = ask("POST", f"/{ask.token}{path}", b"x" * 3_000_000, Origin=own)
     assert (status, json.loads(body)) == (201, [path, 3_000_000])
     assert headers["Referrer-Policy"] == "same-origin" and "Set-Cookie" not in headers
-    assert ask("GET", f"/{TOKEN}")[2]["Location"] == f"/{TOKEN}/"
+    assert ask("GET", f"/{ask.token}")[2]["Location"] == f"/{ask.token}/"
 
 
 def test_no_other_request_reaches_the_server(ask):
-    for path in ("/", "/health", "/api/x", f"/{TOKEN[:-1]}/", f"/x/{TOKEN}/", "/%C3%A9/", "//"):
+    for path in (
+        "/",
+        "/health",
+        "/api/x",
+        f"/{ask.token[:-1]}/",
+        f"/x/{ask.token}/",
+        "/%C3%A9/",
+        "//",
+    ):
         status, body, _ = ask("GET", path)
-        assert status == 403 and TOKEN.encode() not in body
+        assert status == 403 and ask.token.encode() not in body
     for origin in (f"http://127.0.0.1:{ask.port + 1}", f"http://localhost:{ask.port}", "null"):
-        assert ask("POST", f"/{TOKEN}/api/x", Origin=origin)[0] == 403
+        assert ask("POST", f"/{ask.token}/api/x", Origin=origin)[0] == 403
     assert ask.seen == []
 
 
@@ -81,8 +94,10 @@ def test_a_port_that_is_taken_is_refused(ask):
         pass
 
 
-def test_the_browser_is_not_given_the_token_on_its_command_line(tmp_path, monkeypatch):
+def test_the_browser_is_not_given_the_token_on_its_command_line(capsys, monkeypatch):
     monkeypatch.setattr("webbrowser.open", (opened := []).append)
-    ui._open(f"http://127.0.0.1:1/{TOKEN}/#/experiments", tmp_path)
-    (page,) = tmp_path.iterdir()
-    assert opened == [page.as_uri()] and f"url=http://127.0.0.1:1/{TOKEN}/#/" in page.read_text()
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    with shown("MLflow", "http://127.0.0.1:1/secret/#/experiments", browse=True):
+        (page,) = opened
+        assert "secret" not in page
+        assert "url=http://127.0.0.1:1/secret/#/" in Path(page.removeprefix("file://")).read_text()

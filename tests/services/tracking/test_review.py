@@ -22,8 +22,9 @@ from omegaconf import OmegaConf
 import plait
 from plait.cli import main
 from plait.errors import InputError
+from plait.services.loopback import HOST
 from plait.services.tracking.client import open_client
-from plait.services.tracking.dashboard import HOST, landing_page, serving
+from plait.services.tracking.dashboard import landing_page, serving
 from tests.conftest import ROOT
 from tests.launching import (
     AWKWARD_LABELS,

@@ -1,0 +1,1 @@
+"""The server of `plait edit`. Its page is written in `editor/`, and built into `static/`."""
