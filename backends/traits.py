@@ -156,6 +156,8 @@ class Traits:
     """Whether it computes in the host's memory."""
     probe_capacity: Callable[[], int | None] = lambda: None
     """The bytes of an accelerator, if asking for them takes none of it from the workers."""
+    limit_memory: Callable[[float], None] | None = None
+    """Holds this process to a share of its GPU. Call it before the backend is opened."""
     nccl: bool = False
     """Whether workers need PyTorch's NCCL group to be set up for them."""
     compiler_shards: bool = False

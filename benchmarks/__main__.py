@@ -25,7 +25,9 @@ ROWS = {
     "editor": "editor",
 }
 DATA_ROWS = {"likelihoods": "inference"}
-GPU_ROWS = dict.fromkeys(("gpu_gpt2", "gpu_llama", "gpu_small", "gpu_xla"), "accelerator")
+GPU_ROWS = dict.fromkeys(
+    ("gpu_gpt2", "gpu_llama", "gpu_small", "gpu_xla", "gpu_sweep"), "accelerator"
+)
 
 
 def main() -> None:

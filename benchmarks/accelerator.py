@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks.timing import Bench
+from benchmarks.timing import Bench, seconds
 from benchmarks.training import Figures, peer, plait, race
 
 BF16 = "train.precision=bf16"
@@ -37,6 +37,25 @@ def gpu_xla(bench: Bench) -> None:
     own, _ = _on_device(bench, "gpt2", steps=500)
     xla = partial(own, BF16, "backend=xla", f"backend.device={'cpu' if bench.rehearsal else 'gpu'}")
     _race(bench, "GPT-2 small in bf16", {"Plait, xla": xla, "Plait, cuda": partial(own, BF16)})
+
+
+def gpu_sweep(bench: Bench) -> None:
+    grid = ["-m", "seed=range(16)", "cache=false", "backend=cuda"]
+    if bench.rehearsal:
+        tiny = (
+            "model.layers=1",
+            "model.width=16",
+            "train.steps=3",
+            "data.validation_fraction=0.002",
+        )
+        grid[-1:] = ("cluster=none", *tiny)
+    whole = [f"+steps.{step}.resources.gpus=1" for step in ("train", "bench")]
+    contenders = {
+        "Sharing the GPU": seconds(partial(bench.plait, *grid)),
+        "one trial at a time": seconds(partial(bench.plait, *grid, *whole)),
+    }
+    title = "16 trials of char_lm" + " (a rehearsal on the CPU)" * bench.rehearsal
+    bench.compare(title, "Seconds", contenders)
 
 
 def _on_device(

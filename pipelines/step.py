@@ -144,6 +144,11 @@ class Step(Config):
         """Whether a new attempt goes on from where the last one saved."""
         return self.resume_field is not None and attrgetter(self.resume_field)(self) != "never"
 
+    def peak_bytes(self, setting: Setting, inputs: Mapping[str, Any]) -> int | None:
+        """The most of its device's memory that it should need. If that is known, it may be given
+        just a part of a GPU. `inputs` are types."""
+        return None
+
     def keeps_best(self) -> bool:
         """For a step that trains, whether its artifact also has the best checkpoint."""
         return False

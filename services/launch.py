@@ -9,6 +9,7 @@ from plait.backends.selection import require
 from plait.credentials import redact
 from plait.errors import located
 from plait.pipelines.context import CheckpointsAt, Event
+from plait.pipelines.metrics.names import declaration
 from plait.pipelines.planning.code.own_imports import remember_imports
 from plait.pipelines.planning.costing.memory_check import check_memory
 from plait.pipelines.planning.plan import Plan
@@ -25,6 +26,7 @@ from plait.pipelines.store.volume import StoreError
 from plait.services import cluster
 from plait.services.environment import environment
 from plait.services.executor import RayExecutor
+from plait.services.gpu_sharing import GpuSharing
 from plait.services.jobs.status import JobStatus
 from plait.services.jobs.workspace import is_temporary, refuse_vanishing
 from plait.services.launcher import ray_job
@@ -110,6 +112,9 @@ class Launch(ExitStack):
             executor: Executor
             if plans[0].manifest.cluster.ray:
                 executor = opening.enter_context(RayExecutor(plans, self._store))
+                # A speed that is to rank trials must not depend on their neighbours.
+                if declaration(plans[0].manifest.objective.metric).scores_data:
+                    executor = GpuSharing(executor, plans[0].manifest.cluster.max_concurrent)
             else:
                 opening.enter_context(environment(compile_caches()))
                 executor = InProcessExecutor(plans)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -106,6 +107,7 @@ def jax_traits(device: str) -> Traits:
         backend_class="plait.backends.jax.backend:open_jax",
         process_group_class=None if device == "tpu" else _PROCESS_GROUP,
         host_memory=device == "cpu",
+        limit_memory=_limit_gpu_memory if device == "gpu" else None,
         compiler_shards=True,
         always_compiled=True,
         kernels=_KERNELS,
@@ -128,3 +130,9 @@ def _leave_accelerators_alone(device: str) -> None:
         import jax
 
         jax.config.update("jax_platforms", "cpu")
+
+
+def _limit_gpu_memory(share: float) -> None:
+    """JAX takes this much at once, and gives it as the device's capacity."""
+    os.environ.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)  # It refuses both names at once.
+    os.environ["XLA_CLIENT_MEM_FRACTION"] = str(share)

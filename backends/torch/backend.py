@@ -68,6 +68,10 @@ class TorchBackend(Backend):
             return CapturedLearner(self, update, arrays, CudaGraphs(), **options)
         return TorchLearner(self, update, arrays, **options)
 
+    def capacity(self) -> int:
+        share = torch.cuda.get_per_process_memory_fraction() if self.target.type == "cuda" else 1
+        return int(share * super().capacity())
+
     def watch_peak(self) -> Callable[[], int]:
         if self.traits.host_memory:
             return super().watch_peak()

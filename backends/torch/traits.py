@@ -274,6 +274,7 @@ def torch_traits(
         require=_require_cuda,
         host_memory=False,
         probe_capacity=_gpu_capacity,
+        limit_memory=_limit_gpu_memory,
         nccl=True,
         tf32=tf32,
         captures=cuda_graph,
@@ -310,3 +311,9 @@ def _gpu_capacity() -> int:
     import torch
 
     return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+
+
+def _limit_gpu_memory(share: float) -> None:
+    import torch
+
+    torch.cuda.set_per_process_memory_fraction(share)

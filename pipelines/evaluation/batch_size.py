@@ -1,4 +1,4 @@
-"""How many examples are scored at a time, where the manifest does not say."""
+"""How many examples are scored at a time, where the manifest does not say, and in what memory."""
 
 from __future__ import annotations
 
@@ -20,18 +20,37 @@ def default_batch_size(traits: Traits, graph: Graph, data: Dataset, window: int 
     The device's own memory has no say, so that one key gives one result.
     """
     rows = max(1, _TOKENS // window) if window and data.document else _ROWS
-    shapes = [value.shape for value in graph.inputs.values()]
-    lengths = symbols(*(size for shape in shapes for size in shape[1:]))
-    unknown = module_in(graph) or (lengths and not (window and data.tokenizer))
-    if traits.device == "cpu" or unknown:
+    if traits.device == "cpu" or not (sizes := _open_sizes(graph, data, window)):
         return rows
-    worker, counts = Worker(traits.lower(graph)), symbols(*(n for s in shapes for n in s[:1]))
+    worker, (counts, lengths) = Worker(traits.lower(graph)), sizes
+    most = min(_MOST_TOKENS // window, _MOST_ROWS) if window and lengths else _MOST_ROWS
 
     def fits(rows: int) -> bool:
-        sizes = dict.fromkeys(lengths, window or 0) | dict.fromkeys(counts, rows)
-        most = _MOST_TOKENS // window if window and lengths else _MOST_ROWS
-        return rows <= min(most, _MOST_ROWS) and worker.footprint(sizes).peak <= _MOST_BYTES
+        sizes = lengths | dict.fromkeys(counts, rows)
+        return rows <= most and worker.footprint(sizes).peak <= _MOST_BYTES
 
     while counts and fits(2 * rows):
         rows *= 2
     return rows
+
+
+def scoring_bytes(
+    traits: Traits, graph: Graph, data: Dataset, window: int | None, rows: int
+) -> int | None:
+    """The most that a batch of the longest rows takes with the weights, if that is known."""
+    if not (sizes := _open_sizes(graph, data, window)):
+        return None
+    worker, (counts, lengths) = Worker(traits.lower(graph)), sizes
+    return worker.memory(worker.footprint(lengths | dict.fromkeys(counts, rows))).peak
+
+
+def _open_sizes(
+    graph: Graph, data: Dataset, window: int | None
+) -> tuple[list[str], dict[str, int]] | None:
+    """Those that count rows, and the others at their largest. None if its memory is not known."""
+    shapes = [value.shape for value in graph.inputs.values()]
+    lengths = symbols(*(size for shape in shapes for size in shape[1:]))
+    if module_in(graph) or (lengths and not (window and data.tokenizer)):
+        return None
+    counts = symbols(*(size for shape in shapes for size in shape[:1]))
+    return list(counts), dict.fromkeys(lengths, window or 0)

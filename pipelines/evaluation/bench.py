@@ -21,7 +21,7 @@ from plait.pipelines.artifacts import Artifact, Files
 from plait.pipelines.context import Context, Setting
 from plait.pipelines.data.batches import open_split
 from plait.pipelines.data.types import VALIDATION, Dataset
-from plait.pipelines.evaluation.batch_size import default_batch_size
+from plait.pipelines.evaluation.batch_size import default_batch_size, scoring_bytes
 from plait.pipelines.evaluation.benchmark import Benchmark, bytes_by_example
 from plait.pipelines.evaluation.choice import choose_metrics
 from plait.pipelines.evaluation.scoring import Evaluator, scoring_graph
@@ -77,6 +77,13 @@ class Evaluate(Step):
     def declarations(self, inputs: Mapping[str, Any]) -> list[type]:
         model, data = inputs["model"], inputs["data"]
         return [type(metric) for metric in self._metrics(model.graph(), model, data)]
+
+    def peak_bytes(self, setting: Setting, inputs: Mapping[str, Any]) -> int | None:
+        model, data, traits = inputs["model"], inputs["data"], traits_of(setting.backend)
+        whole, window = model.graph(precision=self.precision), self.context or model.context
+        graph = scoring_graph(whole, self._metrics(whole, model, data))
+        rows = self.batch_size or default_batch_size(traits, graph, data, window)
+        return scoring_bytes(traits, graph, data, window, rows)
 
     def check(self, setting: Setting, model: Model, data: Dataset) -> Files:
         whole = model.graph(precision=self.precision)

@@ -63,7 +63,7 @@ class Beginnings:
         """Addresses by update, all of one training, and with no milestone missing among them."""
         furthest: dict[int, str] = {}
         for key, shared in self._relatives():
-            held = self._finished(key) | self._unfinished(key)
+            held = self._unfinished(key) | self._finished(key)
             last = min([shared, *(n - 1 for n in self.course.milestones if n not in held)])
             usable = {update: address for update, address in held.items() if update <= last}
             if max(usable, default=0) > max(furthest, default=0):
@@ -92,8 +92,9 @@ class Beginnings:
         return self._listed(f"checkpoints/{key}")
 
     def _listed(self, folder: str) -> dict[int, str]:
+        """By their files, since an object store may go on listing a folder that was removed."""
         volume = self.store.volume
-        updates = updates_among(volume.names(folder))
+        updates = updates_among(name.partition("/")[0] for name in volume.sizes(folder))
         return {update: volume.address(f"{folder}/{name_for(update)}") for update in updates}
 
 

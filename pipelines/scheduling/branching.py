@@ -152,9 +152,8 @@ class Branching:
             return None
         types = {name: record.type for name, record in task.inputs.items()}
         data = {name: record.digest for name, record in task.inputs.items() if name != "model"}
-        if (
-            asked := repr((planned.step, planned.setting.backend, types, data))
-        ) not in self._courses:
+        asked = repr((planned.step, planned.setting.backend, types, data))
+        if asked not in self._courses:
             self._courses[asked] = course_of(task)
         return self._courses[asked]
 

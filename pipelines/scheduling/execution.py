@@ -16,6 +16,7 @@ from typing import Any
 
 from plait.backends.background import patiently
 from plait.backends.process_group import ALONE, ProcessGroup
+from plait.backends.selection import traits_of
 from plait.credentials import scrub
 from plait.errors import InputError, PlaitError, StepError, Stopped, located
 from plait.ops.registry import user_ops
@@ -59,6 +60,8 @@ class Task:
     """The keys of the shared stretches that this launch has run for it."""
     label: str = ""
     """Its trial and its step, for Ray's dashboard."""
+    memory_share: float | None = None
+    """Of its GPU's memory, if other steps have the rest."""
 
     @property
     def beginnings(self) -> Beginnings | None:
@@ -166,6 +169,8 @@ def _make(
     started = time.perf_counter()
     for declared in task.declarations:
         declared.register()
+    if task.memory_share and (limit := traits_of(planned.setting.backend).limit_memory):
+        limit(task.memory_share)
     inputs = patiently(team, lambda group: _fetched(task, group))
     types = {name: artifact.type for name, artifact in inputs.items()}
     expected = planned.step.check(planned.setting, **types)

@@ -47,7 +47,7 @@ from plait.pipelines.models.weights import as_base, open_weights
 from plait.pipelines.step import Step, step
 from plait.pipelines.training.admission import Admission, capacity_of
 from plait.pipelines.training.auto import agreed_rows, without_auto
-from plait.pipelines.training.budget import GIB, Budget, open_axes, row_lengths, sizes_for
+from plait.pipelines.training.budget import GIB, UNKNOWN, Budget, open_axes, row_lengths, sizes_for
 from plait.pipelines.training.compiling import is_ragged
 from plait.pipelines.training.courses import describe_course
 from plait.pipelines.training.length import Length
@@ -156,6 +156,13 @@ class Fit(Step, Training):
         shorter = self.model_copy(update={"checkpoint": kept})
         shorter._beginning = course
         return shorter
+
+    def peak_bytes(self, setting: Setting, inputs: Mapping[str, Any]) -> int | None:
+        """With the whole batch at once if `auto` could choose that, as it would alone."""
+        if inputs["model"].module:
+            return None
+        budget = self._expected_budget(setting, inputs["model"], inputs["data"])
+        return budget.memory(budget.rows(UNKNOWN)).peak
 
     def lacking(self, facts: Mapping[str, str]) -> str | None:
         """Milestones are not in the key, so that a run which is under way can be given more."""

@@ -1,6 +1,7 @@
 """Sweeps and searches on real Ray and MLflow."""
 
 import statistics
+from pathlib import Path
 
 import pytest
 
@@ -73,3 +74,15 @@ def test_a_search_stops_poor_trials_and_repeats_itself_from_the_cache(mlflow):
     assert [trial["status"] for trial in again["trials"]] == statuses
     for trial in again["trials"]:
         assert trial["status"] == "stopped" or set(states(trial).values()) == {"cached"}
+
+
+@pytest.mark.long
+def test_sharded_workers_branch_to_the_bits_of_a_run_alone(project):
+    run = [o for o in TINY if not o.startswith("train.steps")]
+    run += ["train.schedule.kind=constant", "train.workers=2", "train.strategy=fsdp"]
+    run += ["model.dropout=0.1", "steps.bench=null", "tracking.log_model=false"]
+    sweep = plait.run([*run, "train.steps=4,7"], multirun=True)
+    assert sweep["updates"] == {"asked": 11, "computed": 7}
+    alone = plait.run([*run, "train.steps=7", "store=alone"])
+    found, expected = (Path(each["steps"]["train"]["path"]) for each in (sweep["trials"][1], alone))
+    assert (found / "checkpoint.json").read_text() == (expected / "checkpoint.json").read_text()

@@ -24,6 +24,7 @@ from plait.pipelines.training.settings import Training
 from plait.services.environment import environment
 from plait.services.launch import open_store
 from tests.launching import TEXT, TINY, run_inline
+from tests.servers import s3_server
 
 BASE = [
     *TINY,
@@ -101,8 +102,8 @@ IDLE = "optimizer.lr=1e-30 train.patience=2"
     ("overrides", "computed"),
     [
         case(f"{WSD} train.steps=5,10,20 checkpoint.milestones=[3,7] checkpoint.every=6", 23),
-        case(f"{CONSTANT} train.steps=7,10,16 checkpoint.every=4", 16),
-        case(f"{CONSTANT} {IDLE} train.steps=20,30", 15),
+        case(f"{CONSTANT} train.steps=7,10,16 checkpoint.every=4", 16, LONG),
+        case(f"{CONSTANT} {IDLE} train.steps=20,30", 15, LONG),
         case(f"{WSD} train.steps=20 train.schedule.cooldown=0.2,0.5 train.schedule.final=0,0.5", 44, LONG),
         case("train.schedule.kind=cosine,linear", 18, LONG),
         case("train.schedule.steps=20 train.steps=8,20 checkpoint.keep=3 checkpoint.every=3", 20, LONG),
@@ -124,7 +125,8 @@ def test_each_trial_is_its_solo_run(folder, overrides, computed):
     assert_as_alone(trials)
 
 
-@pytest.mark.parametrize("interrupt_at", [6, *(pytest.param(n, marks=LONG) for n in (8, 14))])
+@LONG
+@pytest.mark.parametrize("interrupt_at", [6, 8, 14])
 def test_an_interrupted_sweep_makes_no_update_twice(folder, interrupt_at):
     trials, before = launch(WSD, "train.steps=10,20", interrupt_at=interrupt_at)
     assert list(Path(trials[1].result.steps["train"].checkpoints).glob("update-*"))
@@ -168,6 +170,17 @@ def test_trials_that_go_on_from_one_checkpoint_share_what_follows_it(folder):
     trials, made = launch(WSD, "train.steps=20,30", f"checkpoint.resume={path}")
     assert made == 24
     assert_as_alone(trials)
+
+
+@LONG
+def test_another_machine_finds_a_branch_point_in_a_store_at_a_url(folder, monkeypatch):
+    with s3_server():
+        monkeypatch.setenv("PLAIT_STORE", "s3://plait/branches")
+        assert launch(CONSTANT, "train.steps=4,7", "checkpoint.milestones=[2]")[1] == 7
+        monkeypatch.setenv("PLAIT_HOME", str(folder / "elsewhere"))
+        longer, made = launch(CONSTANT, "train.epochs=0.1,0.2", "checkpoint.milestones=[2]")
+    assert made == 16 - 7
+    assert_as_alone(longer)
 
 
 def test_a_failure_of_the_beginning_is_each_trials(folder):
