@@ -143,10 +143,10 @@ class App:
         names = (f"{str(d.config_path).removesuffix('.yaml')}.yaml" for d in chosen.defaults)
         # Of several files of one name, Hydra reads the first.
         found = ([(f, name) for f in folders if (f / name).is_file()][:1] for name in names)
-        by_path = model_file(str(runtime.choices.get("model")))
-        return [file for first in found for file in first] + [(Path(), str(by_path))] * bool(
-            by_path
-        )
+        files = [file for first in found for file in first]
+        if by_path := model_file(str(runtime.choices.get("model"))):
+            files.append((Path(), str(by_path)))
+        return files
 
     def _grid(self, overrides: Sequence[str]) -> Grid:
         sweep = self._config(overrides, RunMode.MULTIRUN)
