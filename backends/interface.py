@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -62,6 +63,8 @@ class Shard(NamedTuple):
 
 Executable: TypeAlias = Callable[[Mapping[str, Array], int], Result]
 """Takes an array for each of `graph.sources` (others are ignored), and a seed for random ops."""
+Span: TypeAlias = Callable[[str], AbstractContextManager[object]]
+"""Gives a name to a stretch of a profiler's trace."""
 
 
 class Backend(ABC):
@@ -115,6 +118,10 @@ class Backend(ABC):
     def watch_peak(self) -> Callable[[], int]:
         """A function that gives the most bytes in use at any time from now on."""
         return watch_host_peak()
+
+    def profile(self, file: Path) -> AbstractContextManager[Span]:
+        """Records what runs inside, and then writes it as gzipped JSON, which Perfetto opens."""
+        raise NotImplementedError("only a backend that `profiles` has this")
 
     def compile(self, graph: Graph, gradient: Gradient | None = None) -> Executable:
         """Prepare a graph, with this backend's kernels wherever their guards allow."""

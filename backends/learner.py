@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
-from plait.backends.interface import Backend, coarse_length
+from plait.backends.interface import Backend, coarse_length, derive_seed
 from plait.backends.interpreter import Array
 from plait.backends.process_group import ALONE, ProcessGroup
 from plait.ops.graph import Arrays
@@ -71,6 +71,37 @@ class Learner(ABC):
         totals, checks = self.accumulate(micro_batches, seed)
         return Outcome(totals[LOSS_SUM], totals[LOSS_COUNT], self.apply(totals, lr, seed), checks)
 
+    def watched_step(
+        self,
+        micro_batches: MicroBatches,
+        lr: float,
+        seed: int,
+        watch: Callable[[dict[str, Array]], None],
+    ) -> Outcome:
+        """`step`, to the same bits. `watch` is given the `gradients` before the weights move."""
+        if type(self).step is Learner.step:
+            totals, checks = self.accumulate(micro_batches, seed)
+            watch(self.gradients(totals))
+            norm = self.apply(totals, lr, seed)
+            return Outcome(totals[LOSS_SUM], totals[LOSS_COUNT], norm, checks)
+        # A step that is one program shows no gradients, and two programs would round otherwise.
+        before = {name: self.arrays[name] for name in self.graph.updates}
+        watch(self.gradients(self.dry_run(micro_batches, seed)))
+        self.arrays.update(before)
+        return self.step(micro_batches, lr, seed)
+
+    def dry_run(self, micro_batches: MicroBatches, seed: int) -> Totals:
+        """The totals that `step` would come to. It advances the model's own state."""
+        return self.accumulate(micro_batches, seed)[0]
+
+    def gradients(self, totals: Totals) -> dict[str, Array]:
+        """Those of the loss's sum, by their weights' names, and in the form that `state` has."""
+        return {name: totals[f"gradient.{name}"] for name in self.update.differentiated}
+
+    def micro_batch_seed(self, seed: int, index: int) -> int:
+        """What this worker's random ops draw from, in an update that is given `seed`."""
+        return derive_seed(seed, index)
+
     def compiled_bytes(self, batch: Mapping[str, NDArray[Any]]) -> int | None:
         """The most memory that an update takes, if the compiler can tell without running it."""
         return None
@@ -83,10 +114,10 @@ class Learner(ABC):
         """Every variable, as `backend` runs a graph on them."""
         return self.arrays
 
-    def assign(self, arrays: Arrays) -> None:
+    def assign(self, arrays: Mapping[str, Weight]) -> None:
         """Replace some of the variables."""
         for name, array in arrays.items():
-            self.arrays[name] = self.backend.place(array, self.variables[name].dtype)
+            self.arrays[name] = self.backend.hold_one(array, self.variables[name].dtype)
 
     def snapshot(self) -> Arrays:
         """Every variable, on the host."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from plait.backends.interpreter import Array
 from plait.backends.learner import Checks, Learner, MicroBatches, Outcome, Totals
-from plait.ops.graph import Arrays
+from plait.ops.lazy import Weight
 from plait.ops.update import LOSS_COUNT, LOSS_SUM
 
 Vector: TypeAlias = NDArray[Any]
@@ -56,7 +56,7 @@ class SearchingLearner(Learner):
     def apply(self, totals: Totals, lr: float, seed: int) -> Array:
         raise TypeError("a line search evaluates the model again, so it needs all of `step`")
 
-    def assign(self, arrays: Arrays) -> None:
+    def assign(self, arrays: Mapping[str, Weight]) -> None:
         self._inner.assign(arrays)
 
     def step(self, micro_batches: MicroBatches, lr: float, seed: int) -> Outcome:

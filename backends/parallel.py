@@ -17,6 +17,7 @@ from plait.backends.process_group import ProcessGroup
 from plait.backends.traits import Traits
 from plait.errors import InputError
 from plait.ops.graph import Graph
+from plait.ops.lazy import Weight
 from plait.ops.module_call import refuse_module
 from plait.ops.update import Update, row_mixer
 
@@ -87,6 +88,15 @@ class DataParallelLearner(Learner):
 
     def compiled_bytes(self, batch: Mapping[str, NDArray[Any]]) -> int | None:
         return self._inner.compiled_bytes(batch)
+
+    def gradients(self, totals: Totals) -> dict[str, Array]:
+        return self._inner.gradients(totals)
+
+    def micro_batch_seed(self, seed: int, index: int) -> int:
+        return self._inner.micro_batch_seed(derive_seed(seed, self.group.rank), index)
+
+    def assign(self, arrays: Mapping[str, Weight]) -> None:
+        self._inner.assign(arrays)
 
     def state(self) -> dict[str, Array]:
         return self._inner.state()

@@ -165,6 +165,8 @@ class Traits:
     each gives its shard of the weights to the optimizer."""
     recomputes: bool = True
     """Whether it has activation checkpointing."""
+    profiles: bool = True
+    """Whether its framework has a profiler, for `Backend.profile`."""
     runs_modules: bool = False
     """Whether it can run a user's `nn.Module`."""
     always_compiled: bool = False

@@ -59,6 +59,9 @@ train:
   activation_checkpointing: false
   schedule: {kind: cosine, warmup: null, default_warmup: 30, final: 0.1, cooldown: 0.2, steps: null}
   log_every: 10
+  norms_every: null  # logs each layer's gradient, weight and activation norms
+  profile: null      # how many updates to trace, after the first `profile_after`
+  profile_after: 5
   eval_every: 200
   eval_examples: null
   patience: null

@@ -100,14 +100,15 @@ def module_in(graph: Graph) -> Builder | None:
     return next((call.attributes["builder"] for call in calls), None)
 
 
-def with_compiled_module(lowered: Graph) -> Graph:
+def with_module_attributes(graph: Graph, **attributes: Any) -> Graph:
+    """With more keywords for whatever runs its module, if it has one."""
     body = (
-        replace(item, attributes={**item.attributes, "compiled": True})
+        replace(item, attributes={**item.attributes, **attributes})
         if isinstance(item, Node) and item.operation is MODULE
         else item
-        for item in lowered.body
+        for item in graph.body
     )
-    return replace(lowered, body=tuple(body))
+    return replace(graph, body=tuple(body))
 
 
 def refuse_module(graph: Graph, what: str, *, place: str, hint: str) -> None:

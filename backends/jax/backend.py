@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import jax
@@ -15,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from plait.backends.functional import FunctionalBackend, Pure, random_key
-from plait.backends.interface import Executable, Gradient, Result, Shard
+from plait.backends.interface import Executable, Gradient, Result, Shard, Span
 from plait.backends.interpreter import Frame, bind_sizes
 from plait.backends.jax.learner import StackedLearner
 from plait.backends.jax.pieces import in_pieces
@@ -77,6 +79,15 @@ class JaxBackend(FunctionalBackend):
         if self.traits.host_memory:
             return super().watch_peak()
         return lambda: sum(device.memory_stats()["peak_bytes_in_use"] for device in self.devices)
+
+    @contextmanager
+    def profile(self, file: Path) -> Iterator[Span]:
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0  # It would record every call, and slow the host.
+        with TemporaryDirectory(dir=file.parent) as folder:
+            with jax.profiler.trace(folder, create_perfetto_trace=True, profiler_options=options):
+                yield jax.profiler.TraceAnnotation
+            next(Path(folder).rglob("perfetto_trace.json.gz")).rename(file)
 
     def stage(
         self, function: Callable[..., Any], *, donate: bool = False, compiled: bool = True

@@ -10,6 +10,7 @@ from jax import Array
 from plait.backends.functional import FunctionalLearner
 from plait.backends.jax.scan import runs
 from plait.backends.jax.stacks import Layout, Names, Stacked
+from plait.backends.learner import Totals
 from plait.ops.catalogue.optimizers import STATE
 from plait.ops.graph import Graph
 from plait.ops.update import Update
@@ -26,6 +27,10 @@ class StackedLearner(FunctionalLearner):
             if members[0] in held:
                 held[name] = join([held.pop(member) for member in members]).block_until_ready()
         self.arrays: Any = Stacked(layout, held)
+
+    def gradients(self, totals: Totals) -> dict[str, Any]:
+        held = Stacked(self.arrays.layout, totals)
+        return {name: held.in_place(f"gradient.{name}") for name in self.update.differentiated}
 
     def state(self) -> dict[str, Any]:
         return {name: self.arrays.in_place(name) for name in self.variables}

@@ -54,6 +54,7 @@ def mlx_traits(device: str) -> Traits:
         backend_class="plait.backends.mlx.backend:MlxBackend",
         host_memory=True,  # Apple's GPUs have no memory of their own.
         recomputes=False,
+        profiles=False,
         kernels=KERNELS,
         missing_dtypes=_MISSING,
         eager_only=lambda node: node.operation.name == "while",

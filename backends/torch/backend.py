@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from plait.backends.interface import Backend, Executable, Gradient, Result
+from plait.backends.interface import Backend, Executable, Gradient, Result, Span
 from plait.backends.interpreter import Lowerings, program
 from plait.backends.learner import Learner
 from plait.backends.torch.captured import CapturedLearner, CudaGraphs
@@ -77,6 +79,14 @@ class TorchBackend(Backend):
             return super().watch_peak()
         torch.cuda.reset_peak_memory_stats()
         return torch.cuda.max_memory_allocated
+
+    @contextmanager
+    def profile(self, file: Path) -> Iterator[Span]:
+        kinds = torch.profiler.ProfilerActivity
+        activities = [kinds.CPU, kinds.CUDA] if self.target.type == "cuda" else [kinds.CPU]
+        with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
+            yield torch.profiler.record_function
+        profiler.export_chrome_trace(str(file))
 
     def limit_threads(self, most: int | None) -> int | None:
         if self.target.type != "cpu":

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from plait.backends.interface import Backend, Result, coarse_length, derive_seed
 from plait.backends.interpreter import Frame, bind_sizes, instruction
-from plait.backends.learner import MicroBatches, Outcome
+from plait.backends.learner import MicroBatches, Outcome, Totals
 from plait.backends.torch.learner import TorchLearner
 from plait.backends.torch.modules import LOWERINGS, LayerModule
 from plait.backends.torch.rules import overwrite
@@ -105,6 +105,11 @@ class CapturedLearner(TorchLearner):
             for name, array in batch.items():
                 buffer[name].copy_(array)
         return _copied(replay())
+
+    def dry_run(self, micro_batches: MicroBatches, seed: int) -> Totals:
+        torch.manual_seed(self.micro_batch_seed(seed, 0))
+        inputs: Any = [self.backend.feed(self.graph, batch) for batch in micro_batches]
+        return super().dry_run(inputs, seed)
 
     def forward(self, batch: Mapping[str, Any], seed: int) -> Result:
         """The batch is on the device already, and `step` has set the seed."""

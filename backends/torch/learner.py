@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -19,9 +20,9 @@ from plait.backends.torch.compiling import in_fixed_order
 from plait.backends.torch.modules import LayerModule, build_module, compile_layers, recompute_layers
 from plait.backends.torch.rules import BatchedRules, total_norm
 from plait.ops.catalogue import optimizers
-from plait.ops.graph import Arrays, Graph
+from plait.ops.graph import Graph
 from plait.ops.lazy import Weight
-from plait.ops.module_call import module_in, with_compiled_module
+from plait.ops.module_call import module_in, with_module_attributes
 from plait.ops.update import LOSS_COUNT, LOSS_SUM, Update
 
 
@@ -54,7 +55,7 @@ class TorchLearner(Learner):
     def build(self, lowered: Graph) -> LayerModule:
         """One module if that will do, since each costs a call."""
         if self.compiled and module_in(lowered):  # Only Dynamo can trace a user's Python.
-            return build_module(with_compiled_module(lowered), self.parameters)
+            return build_module(with_module_attributes(lowered, compiled=True), self.parameters)
         layers = lowered.layers if self.recompute or self.compiled else ()
         module = build_module(replace(lowered, layers=layers), self.parameters)
         module = compile_layers(module) if self.compiled else module
@@ -99,9 +100,9 @@ class TorchLearner(Learner):
         return self._rules(self.arrays | totals, lr, derive_seed(seed))
 
     @torch.no_grad()
-    def assign(self, arrays: Arrays) -> None:
+    def assign(self, arrays: Mapping[str, Weight]) -> None:
         for name, array in arrays.items():
-            self.arrays[name].copy_(self.backend.place(array))
+            self.arrays[name].copy_(self.backend.place(np.asarray(array)))
 
     def _fused_adam(self, totals: Totals, lr: float) -> Tensor:
         """What `update.graph` computes for Adam and AdamW, in place and in one pass."""

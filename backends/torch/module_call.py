@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import random
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -15,11 +16,14 @@ from plait.backends.interpreter import Frame
 from plait.backends.torch.compiling import compiled_module
 from plait.backends.torch.internals import is_persistent, set_tensor
 from plait.errors import InputError
-from plait.ops.graph import members
+from plait.ops.graph import Origin, members
 from plait.ops.module_call import Builder
 from plait.ops.types import Precision
 
 _OUTPUT_NAMES = {"last_hidden_state": "hidden", "pooler_output": "pooled", "0": "logits"}
+
+Report: TypeAlias = Callable[[Origin, bool, int, Tensor], None]
+"""Takes a submodule, whether it is a layer, and its output's size and summary: see `ops.probes`."""
 
 
 def named_outputs(result: object) -> dict[str, Tensor]:
@@ -46,6 +50,25 @@ def state_of(module: nn.Module) -> dict[str, Tensor]:
     return {**dict(module.named_parameters()), **buffers}
 
 
+def report_outputs(module: nn.Module, report: Report) -> None:
+    """Of each submodule's first float output, whenever it is called."""
+
+    def hook(path: str, is_layer: bool, part: nn.Module, _: object, result: object) -> None:
+        for x in named_outputs(result).values():
+            if x.is_floating_point() and x.layout == torch.strided and x.numel():
+                x = x.to(torch.promote_types(x.dtype, torch.float32))
+                summary = torch.stack([x.square().sum(), x.min(), x.max()])
+                report(Origin(path, type(part).__name__, "model"), is_layer, x.numel(), summary)
+                return
+
+    lists = (part for part in module.modules() if isinstance(part, nn.ModuleList))
+    blocks = {id(block) for part in lists for block in part}
+    for path, part in module.named_modules():
+        if path and not isinstance(part, torch.jit.ScriptModule):  # Those take no hooks.
+            is_layer = id(part) in blocks or bool([*part.parameters(recurse=False)])
+            part.register_forward_hook(partial(hook, path, is_layer))
+
+
 class ModuleRunner:
     """The lowering of `ops.module_call.MODULE`. Each has an instance of the module to itself.
 
@@ -56,13 +79,22 @@ class ModuleRunner:
     framed = stateful = True
 
     def __init__(
-        self, builder: Builder, training: bool, precision: Precision, compiled: bool = False
+        self,
+        builder: Builder,
+        training: bool,
+        precision: Precision,
+        compiled: bool = False,
+        report: Report | None = None,
     ) -> None:
+        """`report` is told of each submodule's output, in a pass that is to change nothing."""
         self._name, self._interface = builder.name, builder.interface
         self._training, self._precision = training, precision
         self._module: nn.Module = builder.build().train(training)
         self._forward = compiled_module(self._module) if compiled else self._module
         self._device: torch.device | None = None
+        self._only_looks = report is not None
+        if report:
+            report_outputs(self._module, report)
 
         state, interface = state_of(self._module), builder.interface
         self._names = [*interface.parameters, *interface.buffers]
@@ -86,9 +118,8 @@ class ModuleRunner:
         given = dict(zip(self._names, tensors[count:], strict=True))
         # A module changes its buffers in place, and a graph's call leaves its arguments alone.
         given |= {name: given[name].clone() for name in interface.buffers}
-        for name, tensor in given.items():
-            for owner, key in self._holders[name]:
-                set_tensor(owner, key, tensor)
+        # It may move a parameter too, such as an average, which only training's own pass may do.
+        self._put({n: x.clone() for n, x in given.items()} if self._only_looks else given)
         if self._device != frame.device:
             self._move_unsaved(frame.device)
         if self._training:  # Like PyTorch's, these must not depend on where a run was resumed.
@@ -101,7 +132,14 @@ class ModuleRunner:
         if lacking := interface.outputs.keys() - found.keys():
             raise InputError(f"{self._name} gave no {min(lacking)} for this batch")
         buffers = [self._buffer(name, given[name]) for name in interface.buffers]
+        if self._only_looks:
+            self._put(given)  # It frees the copies.
         return [self._widened(x) for x in (*(found[name] for name in interface.outputs), *buffers)]
+
+    def _put(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            for owner, key in self._holders[name]:
+                set_tensor(owner, key, tensor)
 
     def _buffer(self, name: str, before: Tensor) -> Tensor:
         after = getattr(*self._holders[name][0])

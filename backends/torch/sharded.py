@@ -77,7 +77,7 @@ class ShardedLearner(TorchLearner):
             # The sum, not the mean: the update divides once, by the whole batch's count.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
-            rows = {key: self._joined(name) for name, key in held.items()}
+            rows = {key: self._joined(name, self.arrays) for name, key in held.items()}
             module.weights.load_state_dict(rows, strict=False, assign=True)
             self._sharded |= {name: module.weights[int(key)] for name, key in held.items()}
         self._adopt_shards()
@@ -108,11 +108,20 @@ class ShardedLearner(TorchLearner):
         super().apply({**totals, **means, LOSS_COUNT: torch.ones_like(count)}, lr, seed)
         return norm
 
-    def state(self) -> dict[str, Tensor]:
-        return self.arrays | {name: self._joined(name) for name in self._whole_shapes}
+    def gradients(self, totals: Totals) -> dict[str, Tensor]:
+        own = super().gradients(totals)
+        return own | {n: self._joined(n, own) for n in own.keys() & self._whole_shapes.keys()}
 
-    def _joined(self, name: str) -> Tensor:
-        return self._shards.joined(self.arrays[name].detach(), self._whole_shapes[name])
+    def assign(self, arrays: Mapping[str, Weight]) -> None:
+        divided, rows = arrays.keys() & self._whole_shapes.keys(), self._shards.own_rows
+        own = {name: rows_of(arrays[name], rows(arrays[name].shape[0])) for name in divided}
+        super().assign({**arrays, **own})
+
+    def state(self) -> dict[str, Tensor]:
+        return self.arrays | {name: self._joined(name, self.arrays) for name in self._whole_shapes}
+
+    def _joined(self, name: str, shards: Mapping[str, Tensor]) -> Tensor:
+        return self._shards.joined(shards[name].detach(), self._whole_shapes[name])
 
     @torch.no_grad()
     def _adopt_shards(self) -> None:

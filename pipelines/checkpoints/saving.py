@@ -137,9 +137,9 @@ class CheckpointWriter:
         patiently(self.context.team, finishing.run)
         finishing.report()
 
-    def diverged(self, message: str) -> StepError:
+    def diverged(self, message: str, way_out: str | None = None) -> StepError:
         kept = f"; the last good checkpoint is {self.latest}" if self.latest else ""
-        return StepError(message, hint=f"lower optimizer.lr, or set train.clip{kept}")
+        return StepError(message, hint=(way_out or "lower optimizer.lr, or set train.clip") + kept)
 
     def _snapshot(self, arrays: Mapping[str, Array], update: int) -> Snapshot:
         moved = {n: arrays[n] for n in self.learner.graph.variables if n not in self.frozen}

@@ -24,6 +24,7 @@ from plait.pipelines.data.types import VALIDATION, Dataset
 from plait.pipelines.evaluation.batch_size import default_batch_size, scoring_bytes
 from plait.pipelines.evaluation.benchmark import Benchmark, bytes_by_example
 from plait.pipelines.evaluation.choice import choose_metrics
+from plait.pipelines.evaluation.passages import with_token_losses
 from plait.pipelines.evaluation.scoring import Evaluator, scoring_graph
 from plait.pipelines.metrics.catalogue import BYTES
 from plait.pipelines.metrics.metric import Metric
@@ -113,7 +114,8 @@ class Evaluate(Step):
     ) -> None:
         whole = model.type.graph(precision=self.precision)
         metrics = self._metrics(whole, model.type, data.type)
-        graph = scoring_graph(whole, metrics)
+        whole, passages = with_token_losses(whole, model.type, data.type)
+        graph = scoring_graph(whole, [*metrics, *passages])
         check_precision(model.type, graph, data, self.split)
         window = self.context or model.type.context
         examples = open_split(data, self.split, context=window, stride=self.stride)
@@ -130,7 +132,9 @@ class Evaluate(Step):
         reads_bytes = any(BYTES in metric.reads for metric in metrics)
         sizes = bytes_by_example(model, data.type, self.split, examples) if reads_bytes else None
         labels = model.type.labels or ()
-        evaluator = Evaluator(backend, graph, metrics, examples, feed, team, sizes, labels)
+        evaluator = Evaluator(
+            backend, graph, metrics, examples, feed, team, sizes, labels, unreported=passages
+        )
         rows = self.batch_size or default_batch_size(backend.traits, graph, data.type, window)
         scores = evaluator(variables, range(len(examples)), rows, context.seed, context.progress)
         results = scores.results(labels)

@@ -18,6 +18,7 @@ from plait.pipelines.data.storage import rows_file, sources_of, stream_file
 from plait.pipelines.data.task import task_of
 from plait.pipelines.data.types import TARGETS, Dataset
 from plait.pipelines.evaluation.classifier import classifier_page
+from plait.pipelines.evaluation.passages import WorstPassage, worst_passages
 from plait.pipelines.evaluation.scoring import Scores
 from plait.pipelines.evaluation.worst import WORST_PAGE, worst_examples, worst_page
 from plait.pipelines.metrics.catalogue import BYTES, F1
@@ -50,19 +51,29 @@ class Benchmark:
         results = {f"{self.name}/{name}": value for name, value in results.items()}
         context.report(results)
         evidence.save(context.attachment(EVIDENCE_FILE))
-        if not isinstance(self.examples, Rows):
-            return
-        context.record(**{SCORED_ROWS: len(self.examples)})
-        scores, labels = self.scores, self.model.type.labels or ()
-        if F1 in map(type, scores.metrics) and scores.rows[F1.name].ndim == 2:
-            page = classifier_page(self.name, results, scores, labels, self.examples)
-            context.attachment("classifier.html").write_text(page, "utf-8")
-        elif worst := worst_examples(scores, self.examples, labels):
-            title = f"{len(self.examples):,} {self.name} examples"
+        if isinstance(self.examples, Rows):
+            context.record(**{SCORED_ROWS: len(self.examples)})
+        for name, page in self._pages(results):
+            context.attachment(name).write_text(page, "utf-8")
+
+    def _pages(self, results: Mapping[str, float]) -> Iterator[tuple[str, str]]:
+        scores, examples, labels = self.scores, self.examples, self.model.type.labels or ()
+        worst, passages = [], []
+        if isinstance(examples, Rows):
+            if F1 in map(type, scores.metrics) and scores.rows[F1.name].ndim == 2:
+                yield (
+                    "classifier.html",
+                    classifier_page(self.name, results, scores, labels, examples),
+                )
+                return
+            worst = worst_examples(scores, examples, labels)
+        if WorstPassage.name in scores.rows:
+            passages = worst_passages(scores, examples, Codec.open(self.model.path))
+        if worst or passages:
+            title = f"{len(examples):,} {self.name} examples"
             names = [f"{self.name}/{metric.name}" for metric in scores.metrics]
             caption = f"The {len(worst)} with the highest loss."
-            page = worst_page(title, results, names, caption, worst)
-            context.attachment(WORST_PAGE).write_text(page, "utf-8")
+            yield WORST_PAGE, worst_page(title, results, names, caption, worst, passages)
 
     def _evidence(self, results: Mapping[str, float]) -> Evidence:
         """Of the metrics that have a true value for each example."""

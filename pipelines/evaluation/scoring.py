@@ -95,12 +95,14 @@ class Evaluator:
         sizes: np.ndarray | None = None,
         class_names: Sequence[str] = (),
         stopping: Callable[[], bool] = lambda: False,
+        unreported: Sequence[Metric] = (),
     ) -> None:
         """`sizes` are the examples' bytes, if a metric reads them.
 
-        If any worker is `stopping`, all raise `Stopped`.
+        If any worker is `stopping`, all raise `Stopped`. Of the `unreported`, only values are kept.
         """
-        self.graph, self.examples = scoring_graph(graph, metrics), examples
+        self._kept = [*metrics, *unreported]
+        self.graph, self.examples = scoring_graph(graph, self._kept), examples
         self._backend, self._execute = backend, backend.compile(self.graph)
         self._metrics, self._feed, self._team = metrics, feed, team
         self._sizes, self._class_names, self._stopping = sizes, class_names, stopping
@@ -175,7 +177,7 @@ class Evaluator:
         readable: dict[str, Any] = {**columns, **outputs, CLASS_NAMES: self._class_names}
         if self._sizes is not None:
             readable[BYTES] = self._sizes[list(indices)]
-        return {metric.name: _values(metric, readable, len(indices)) for metric in self._metrics}
+        return {metric.name: _values(metric, readable, len(indices)) for metric in self._kept}
 
     def _joined(self, parts: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
         """A worker that had no batch has no values."""
@@ -183,7 +185,7 @@ class Evaluator:
         if not parts:
             return {}
         rows = {}
-        for metric in self._metrics:
+        for metric in self._kept:
             values = [part[metric.name] for part in parts]
             if metric.padding is None and len({each.shape[1:] for each in values}) > 1:
                 raise InputError(

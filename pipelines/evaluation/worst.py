@@ -6,6 +6,7 @@ import base64
 import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,13 +37,34 @@ class Example:
         return f"{text[:_CHARACTERS]} …" if len(text) > _CHARACTERS else text
 
 
+class Piece(NamedTuple):
+    """The text of a token, or of the tokens that share a character."""
+
+    text: str
+    loss: float | None
+    """None outside the passage, and for what is not scored."""
+
+
+@dataclass(frozen=True)
+class Passage:
+    """One row of a language model's table."""
+
+    source: str
+    example: int
+    """Within its source."""
+    loss: float
+    pieces: Sequence[Piece]
+
+
 def worst_page(
     title: str, results: Mapping[str, float], names: Sequence[str], caption: str,
-    examples: Sequence[Example],
+    examples: Sequence[Example], passages: Sequence[Passage] = (),
 ) -> str:  # fmt: skip
     """`names` are those of `results` that head the page, and `caption` says which examples."""
     headline = {name: with_interval(name, results) for name in names if name in results}
-    return render(WORST_PAGE, title=title, headline=headline, caption=caption, examples=examples)
+    shown = {"caption": caption, "examples": examples, "passages": passages}
+    template = "passages.html" if passages else WORST_PAGE
+    return render(template, title=title, headline=headline, **shown)
 
 
 def worst_examples(

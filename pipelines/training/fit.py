@@ -50,11 +50,13 @@ from plait.pipelines.training.auto import agreed_rows, without_auto
 from plait.pipelines.training.budget import GIB, UNKNOWN, Budget, open_axes, row_lengths, sizes_for
 from plait.pipelines.training.compiling import is_ragged
 from plait.pipelines.training.courses import describe_course
+from plait.pipelines.training.divergence import Diagnosis
 from plait.pipelines.training.length import Length
 from plait.pipelines.training.loop import Loop
 from plait.pipelines.training.meter import FLOP_RATE, MEMORY, MFU, PADDING, Meter
 from plait.pipelines.training.micro_batches import MicroBatcher
 from plait.pipelines.training.packing import check_packing, training_graph
+from plait.pipelines.training.profiling import Profiler, check_profiling
 from plait.pipelines.training.settings import Training
 from plait.pipelines.training.starting import find_start, take_over
 from plait.pipelines.training.validation import Criterion, Validator
@@ -82,6 +84,7 @@ class Fit(Step, Training):
         for part in (update.measured, update.graph):
             traits_of(setting.backend).refuse_unsupported(part, compiled=self.compiled)
         self.layout.refuse_untested(traits_of(setting.backend), update)
+        check_profiling(self, traits_of(setting.backend))
         self.check_shares(setting.backend)
         self.check_weights(data)
         self._check_validation(model, data)
@@ -120,7 +123,8 @@ class Fit(Step, Training):
         if self._beginning:
             return self._beginning.identity()
         inert = {"log_every", "checkpoint", "compile", "memory_gb", "check_memory", "peak_tflops"}
-        config = self.model_dump(mode="json", exclude={*inert, "activation_checkpointing"})
+        inert |= {"activation_checkpointing", "norms_every", "profile", "profile_after"}
+        config = self.model_dump(mode="json", exclude=inert) | self.debugging()
         divided = self.fixed_micro_batch or self.workers > 1
         if not (divided and self.graphs(inputs["model"])[0].placement_sensitive):
             config |= {"micro_batch_size": None, "workers": 1}
@@ -147,6 +151,8 @@ class Fit(Step, Training):
         model, data = inputs["model"], inputs["data"]
         # A subclass may depend on its length, and a torch module on state that no checkpoint has.
         if type(self) is not Fit or model.module or self.checkpoint.resume == "never":
+            return None
+        if self.profile:  # A trace is of its own updates, and no checkpoint carries one.
             return None
         budget = self._expected_budget(setting, model, data)
         return describe_course(budget, self.identity(inputs), model, data, partial(fetch, "data"))
@@ -276,8 +282,15 @@ class Fit(Step, Training):
             stack.enter_context(writer)
             if start:
                 take_over(start, validator, writer, series, resumed=resumed)
+            diagnosis = Diagnosis(
+                settings, context, learner, update, batches, validator, writer, weights | fresh
+            )
+            stack.enter_context(diagnosis.explaining())
             drawn = stack.enter_context(closing(batches.prefetched(first)))
-            loop = Loop(settings, context, learner, drawn, meter, validator, writer, series, until)
+            profiler = stack.enter_context(Profiler(settings, context, backend, meter, first))
+            loop = Loop(
+                settings, context, learner, drawn, meter, validator, writer, series, profiler, until
+            )
             loop.after_first_update = lambda: admission.after_first_update(peak())
             validation_due = bool(start and start.position.validation_due)
             loop.run(first, validation_due=validation_due, resumed=resumed)

@@ -12,13 +12,16 @@ from typing import NoReturn
 
 from plait.backends.interface import derive_seed
 from plait.backends.learner import Learner, Outcome
-from plait.errors import StepError, Stopped
+from plait.errors import Stopped
 from plait.pipelines.checkpoints.saving import CheckpointWriter
 from plait.pipelines.checkpoints.series import Series
 from plait.pipelines.context import Context
 from plait.pipelines.training.alarms import Alarm, Alarms
+from plait.pipelines.training.divergence import Diverged
 from plait.pipelines.training.meter import Meter
 from plait.pipelines.training.micro_batches import Drawn
+from plait.pipelines.training.norms import Norms
+from plait.pipelines.training.profiling import Profiler
 from plait.pipelines.training.settings import Training
 from plait.pipelines.training.validation import Validator
 
@@ -35,6 +38,7 @@ class Loop:
     validator: Validator | None
     writer: CheckpointWriter
     series: Series
+    profiler: Profiler
     until: int | None = None
     """Where it leaves off, if it is only the beginning of other trainings."""
     after_first_update: Callable[[], None] = lambda: None
@@ -46,6 +50,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._alarms = Alarms(self.context, self.settings.checkpoint.minutes)
+        self._norms = Norms(self.learner, self.series, self.settings.norms_every)
         self._validated: int | None = None
 
     def run(self, first: int, *, validation_due: bool = False, resumed: bool = False) -> None:
@@ -64,7 +69,8 @@ class Loop:
             if update >= first:
                 self._checkpoint_if_due(update)
             update += 1
-            self._update(update, self._lr(update))
+            with self.profiler.around(update, self._read_outcomes):
+                self._update(update, self._lr(update))
             evaluates = _due(update, settings.eval_every)
             may_stop = evaluates and self.writer.best.stale + 1 == settings.patience
             logs = may_stop or _due(update, settings.log_every) or (update == first and not resumed)
@@ -91,14 +97,13 @@ class Loop:
         self.writer.finish(update)
 
     def _lr(self, update: int) -> float:
-        factor = self.settings.schedule.factor(update - 1, self.settings.updates)
-        return self.learner.update.lr * factor
+        return self.learner.update.lr * self.settings.lr_factor(update)
 
     def _update(self, update: int, lr: float) -> None:
         drawn = next(self.batches)
         self._so_far = drawn.so_far
-        outcome = self.learner.step(drawn.micro_batches, lr, derive_seed(self.context.seed, update))
-        self._unread.append((update, outcome))
+        seed = derive_seed(self.context.seed, update)
+        self._unread.append((update, self._norms.step(update, drawn.micro_batches, lr, seed)))
         self.meter.add(drawn.micro_batches, drawn.size)
 
     def _measure(self, update: int, *, logs: bool) -> None:
@@ -123,7 +128,7 @@ class Loop:
             except Stopped:
                 self._stop(update, validation_due=True)
             if not math.isfinite(loss):
-                raise self._diverged(f"the validation loss is {loss} at update {update}")
+                raise Diverged("validation loss", loss, update, in_validation=True)
             self.series.add(update, results)
             self._validated = update
             best = self.writer.best
@@ -177,16 +182,12 @@ class Loop:
             total, count, norm = (float(backend.fetch(array)) for array in outcome[:3])
             for what, value in (("loss", total), ("gradient", norm)):
                 if not math.isfinite(value):
-                    raise self._diverged(f"the {what} is {value} at update {update}")
+                    raise Diverged(what, value, update)
             # A batch with no targets has no loss, and 0 would be a wrong one.
             self._figures = {}
             if count:
                 self._figures = {"train/loss": total / count, "train/gradient_norm": norm}
         self._unread.clear()
-
-    def _diverged(self, message: str) -> StepError:
-        self.writer.wait()
-        return self.writer.diverged(message)
 
 
 def _due(update: int, every: int | None) -> bool:

@@ -111,6 +111,12 @@ class Training(Config):
     activation_checkpointing: bool = False
     """Keep only each layer's inputs for the backward pass, and compute the rest again."""
     log_every: PositiveInt = 10
+    norms_every: NonNegativeInt | None = None
+    """Updates between points of each layer's gradient, weight and activation norms."""
+    profile: NonNegativeInt | None = None
+    """How many updates the framework's profiler is to trace."""
+    profile_after: NonNegativeInt = 5
+    """Updates before those, in which to compile and warm up. A short run has fewer."""
     eval_every: NonNegativeInt | None = None
     """Updates between evaluations on the validation split, which also choose the best model."""
     eval_examples: PositiveInt | None = None
@@ -152,6 +158,18 @@ class Training(Config):
     def updates(self) -> int:
         assert self.steps, "the length has not been worked out"
         return self.steps
+
+    def lr_factor(self, update: int) -> float:
+        return self.schedule.factor(update - 1, self.updates)
+
+    def debugging(self) -> dict[str, Any]:
+        """For the key. No weight depends on these, but a cached result would lack what they ask."""
+        asked: dict[str, Any] = {"norms_every": self.norms_every} if self.norms_every else {}
+        if self.profile:  # A trace also shows how the work is laid out.
+            layout = {"compile", "micro_batch_size", "workers", "strategy"}
+            shown = {"profile", "profile_after", "activation_checkpointing", *layout}
+            asked["trace"] = self.model_dump(include=shown)
+        return asked
 
     def weights(self, sources: Sequence[str]) -> dict[int, dict[str, float]]:
         """Of the sources that have a training split, from each update at which one changes."""

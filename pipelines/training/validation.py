@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from plait.backends.interface import derive_seed
 from plait.backends.interpreter import Array
 from plait.backends.learner import Learner
 from plait.errors import InputError, suggest
@@ -16,7 +17,7 @@ from plait.pipelines.artifacts import Artifact
 from plait.pipelines.checkpoints.checkpoint import Checkpoint
 from plait.pipelines.checkpoints.saving import CheckpointWriter
 from plait.pipelines.context import Context
-from plait.pipelines.data.batches import open_split
+from plait.pipelines.data.batches import Batch, open_split
 from plait.pipelines.data.types import VALIDATION, Dataset
 from plait.pipelines.evaluation.benchmark import bytes_by_example
 from plait.pipelines.evaluation.choice import choose_metrics
@@ -95,6 +96,7 @@ class Validator:
         self._evaluator = Evaluator(
             backend, graph, metrics, examples, feed, learner.group, sizes, labels, context.stopping
         )
+        self.graph, self._feed = self._evaluator.graph, feed
         self._patience = settings.patience or sys.maxsize
         self._indices: list[int] = []
         self._sampled: set[str] = set()
@@ -115,6 +117,13 @@ class Validator:
             results |= {f"{prefix}/{name}": value for name, value in values.items()}
         score = found[self._criterion.source].get(self._criterion.metric.name, math.nan)
         return Validation(results, found[""]["loss"], score)
+
+    def batches(self) -> Iterator[tuple[Batch, int]]:
+        """The inputs that it scores on, each with its seed."""
+        for at in range(0, len(self._indices), self._batch_size):
+            own = self._indices[at : at + self._batch_size]
+            seed = derive_seed(self._context.seed, own[0])
+            yield self._feed(self._evaluator.examples.batch(own)), seed
 
     def is_better(self, score: float, best: float) -> bool:
         return score < best if self._criterion.metric.goal == "min" else score > best

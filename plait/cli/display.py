@@ -32,8 +32,9 @@ def print_summary(trial: Trial) -> None:
     print(f"\nrun id   {result.run_id}\nresult   {trial.output}/result.json")
     for name, record in trial.records.items():
         for page in record.attachments if result.steps[name].path else ():
-            if page.endswith((".html", ".txt")):
-                print(printable(f"page     {result.steps[name].path}/{page}"))
+            if page.endswith((".html", ".txt", ".json.gz")):
+                kind = "trace" if page.endswith(".gz") else "page"
+                print(printable(f"{kind:<9}{result.steps[name].path}/{page}"))
     print(f"open it  {result.url or f'plait ui {result.run_id}'}")
 
 

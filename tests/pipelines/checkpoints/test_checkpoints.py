@@ -159,7 +159,7 @@ def test_a_loss_that_is_not_finite_names_its_update_and_keeps_the_last_good_chec
     trial = run_inline(*RANDOM, *diverging, "train.log_every=100", may_fail=True)
     (error,) = trial.errors
     assert error.exit_status == 1
-    update = int(error.message.split()[-1])
+    update = int(error.message.partition(":")[0].split()[-1])
     kept = find_checkpoint(trial.result.steps["train"].checkpoints)
     assert kept.position.update == update - 1
     assert str(kept.path) in error.hint
