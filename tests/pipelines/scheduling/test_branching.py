@@ -104,6 +104,8 @@ IDLE = "optimizer.lr=1e-30 train.patience=2"
         case(f"{WSD} train.steps=5,10,20 checkpoint.milestones=[3,7] checkpoint.every=6", 23),
         case(f"{CONSTANT} train.steps=7,10,16 checkpoint.every=4", 16, LONG),
         case(f"{CONSTANT} {IDLE} train.steps=20,30", 15, LONG),
+        case(f"{CONSTANT} train.steps=4,6 train.norms_every=0,3", 12, LONG),
+        case(f"{CONSTANT} train.steps=4,6 train.profile=1", 10, LONG),
         case(f"{WSD} train.steps=20 train.schedule.cooldown=0.2,0.5 train.schedule.final=0,0.5", 44, LONG),
         case("train.schedule.kind=cosine,linear", 18, LONG),
         case("train.schedule.steps=20 train.steps=8,20 checkpoint.keep=3 checkpoint.every=3", 20, LONG),

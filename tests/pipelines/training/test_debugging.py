@@ -115,16 +115,6 @@ def test_a_cached_training_is_made_again_for_them_to_the_same_bits(folder):
     assert "update 2" not in names
 
 
-@pytest.mark.long
-def test_a_beginning_is_shared_only_with_its_norms(folder):
-    overrides = [*SHORT, "checkpoint.every=1", "train.schedule.steps=9"]
-    run_inline(*overrides)
-    for steps, went_on in ((5, False), (6, True)):
-        trial = run_inline(*overrides, f"train.steps={steps}", BOTH[0])
-        assert list(series(trial, "train/weight_norm/embed")) == [1, *range(2, steps + 1, 2)]
-        assert ("going on from update 4" in trial.records["train"].notes) == went_on
-
-
 def test_a_trace_is_keyed_by_the_layout_and_metal_refuses_one(folder):
     def asked(**settings):
         return Training(steps=1, batch_size=1, **settings).debugging()
@@ -294,7 +284,7 @@ def test_a_divergence_is_traced_past_masks_and_spoilt_weights(folder, model, mor
     assert (error.message, error.exit_status) == (message, 1)
 
 
-BLOWING_UP = ["model.layers=2", "optimizer=sgd", "optimizer.lr=1e5", "train.clip=null"]
+BLOWING_UP = ["model.layers=2", "optimizer=sgd", "optimizer.lr=1e3", "optimizer.weight_decay=1e3"]
 BLOWING_UP += ["train.steps=30", "train.log_every=100", "train.schedule.warmup=0"]
 
 
