@@ -28,7 +28,7 @@ from plait.pipelines.tokenization.codec import Codec
 
 _LENGTH, _BEFORE, _AFTER = 32, 48, 8
 """In tokens: a passage, and what is shown around it."""
-_TOKEN_LOSSES = "passages.losses"
+_LOSSES, _TARGETS = "passages.losses", "passages.targets"
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -39,7 +39,7 @@ class WorstPassage(Metric):
     """
 
     name = "passages.worst"
-    reads = (_TOKEN_LOSSES, TARGETS)
+    reads = (_LOSSES, _TARGETS)
 
     def values(self, *read: Any) -> np.ndarray:
         losses, targets = read
@@ -53,7 +53,7 @@ class WorstPassage(Metric):
 
 
 def with_token_losses(graph: Graph, model: Model, data: Dataset) -> tuple[Graph, list[Metric]]:
-    """For a language model, the graph with one more output, and what is to be kept of that."""
+    """For a language model, the graph with each token's loss as an output, and what is kept of it."""
     fed = (value for name, value in graph.inputs.items() if model.columns[name] == TARGETS)
     targets, logits = next(fed, None), graph.outputs.get("logits")
     if targets is None or not (model.tokenizer and isinstance(task_of(data), Language)):
@@ -64,7 +64,7 @@ def with_token_losses(graph: Graph, model: Model, data: Dataset) -> tuple[Graph,
             losses = cross_entropy(logits, targets, reduction="none")
     if losses is None:
         return graph, []
-    outputs = {**graph.outputs, _TOKEN_LOSSES: losses}
+    outputs = {**graph.outputs, _LOSSES: losses, _TARGETS: targets}
     return replace(graph, body=(*graph.body, *recording.body), outputs=outputs), [WorstPassage()]
 
 

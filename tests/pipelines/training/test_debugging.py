@@ -19,14 +19,16 @@ from plait.ops.catalogue.projection import linear
 from plait.ops.tracing import trace
 from plait.ops.types import TensorType
 from plait.pipelines.artifacts import Artifact
+from plait.pipelines.checkpoints.series import Series
+from plait.pipelines.context import Context
 from plait.pipelines.data.batches import open_split
 from plait.pipelines.data.sampler import Sampler
 from plait.pipelines.models import named_code
-from plait.pipelines.training.norms import Watcher
+from plait.pipelines.training.norms import Norms, Watcher
 from plait.pipelines.training.settings import Training
 from tests.backends.devices import CPU
 from tests.backends.test_captured import record, update_of, with_state_and_a_table
-from tests.backends.training import BATCH, text
+from tests.backends.training import BATCH, classifier, labelled, learner_for, text
 from tests.launching import TINY, run_inline, series, states
 from tests.pipelines.modules import nets
 from tests.pipelines.training import test_workers as workers
@@ -147,6 +149,19 @@ def test_a_captured_update_is_watched_without_advancing_its_state():
         total = sum(summary.squares for summary in gradients.values()) ** 0.5
         assert total / outcome.count.item() == pytest.approx(outcome.gradient_norm.item())
     np.testing.assert_equal(watched.snapshot(), plain.snapshot())
+
+
+@pytest.mark.parametrize(
+    ("rule", "precision"), [("lbfgs", "fp32"), ("hebbian", "fp32"), ("adamw", "bf16")]
+)
+def test_any_kind_of_update_can_be_watched(tmp_path, rule, precision):
+    model, points = classifier(precision, bias=False), Series(Context(output=tmp_path))
+    plain, watched = (learner_for(CPU, model, rule, precision=precision) for _ in range(2))
+    plain.step([labelled(0)], 0.1, 0)
+    Norms(watched, points, 1).step(1, [labelled(0)], 0.1, 0)
+    np.testing.assert_equal(watched.snapshot(), plain.snapshot())
+    found = points.latest("train/gradient_norm", "train/weight_norm", "train/activation_rms")
+    assert len(found) == (4 if rule == "hebbian" else 6)
 
 
 @pytest.mark.parametrize(("classes", "layers"), [(8, ["up", "head"]), (4096, ["up"])])
