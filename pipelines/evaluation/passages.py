@@ -53,7 +53,7 @@ class WorstPassage(Metric):
 
 
 def with_token_losses(graph: Graph, model: Model, data: Dataset) -> tuple[Graph, list[Metric]]:
-    """For a language model, the graph with each token's loss as an output, and what is kept of it."""
+    """For a language model, the graph with each token's loss, and the metric that keeps some."""
     fed = (value for name, value in graph.inputs.items() if model.columns[name] == TARGETS)
     targets, logits = next(fed, None), graph.outputs.get("logits")
     if targets is None or not (model.tokenizer and isinstance(task_of(data), Language)):

@@ -32,9 +32,17 @@ def passages(trial):
     return found
 
 
-def test_a_texts_worst_passages_have_pytorchs_losses(folder):
+@pytest.mark.parametrize(
+    "more",
+    [
+        pytest.param([], id="plain"),
+        pytest.param(["model.vocab=4096"], id="fused head", marks=pytest.mark.long),
+        pytest.param(["model.vocab=4096", "backend=xla"], id="xla", marks=pytest.mark.long),
+    ],
+)
+def test_a_texts_worst_passages_have_pytorchs_losses(folder, more):
     (folder / "text.txt").write_text(text := AWKWARD + TEXT + AWKWARD * 3, "utf-8")
-    trial = run_inline(*UNTRAINED, "model.layers=2", "model.context=40")
+    trial = run_inline(*UNTRAINED, "model.layers=2", "model.context=40", *more)
     held_out = text[int(0.9 * len(text)) :]
     ids, w = torch.tensor([sorted(set(text)).index(c) for c in held_out]), first_weights(trial)
     expected = []
