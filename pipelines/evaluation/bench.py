@@ -135,7 +135,8 @@ class Evaluate(Step):
         evaluator = Evaluator(
             backend, graph, metrics, examples, feed, team, sizes, labels, unreported=passages
         )
-        rows = self.batch_size or default_batch_size(backend.traits, graph, data.type, window)
+        reported = scoring_graph(graph, metrics)  # The page is to have no say in how scores round.
+        rows = self.batch_size or default_batch_size(backend.traits, reported, data.type, window)
         scores = evaluator(variables, range(len(examples)), rows, context.seed, context.progress)
         results = scores.results(labels)
         if not math.isfinite(results["loss"]):
