@@ -31,8 +31,10 @@ class JobStatus(Observer):
         if isinstance(event, Waiting):
             self._waiting.add((trial, name))
             self.post()
+        elif isinstance(event, Progress) and (trial, name) in self._waiting:
+            self._waiting.remove((trial, name))
+            self.post()
         elif isinstance(event, Progress) and event.total:
-            self._waiting.discard((trial, name))
             is_first, self._progress = not self._progress, f"{event.done}/{event.total}"
             if is_first or time.monotonic() - self._posted > _SECONDS_BETWEEN_POSTS:
                 self.post()

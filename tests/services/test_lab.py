@@ -115,7 +115,12 @@ def test_a_lab(folder, start_plait, _empty_database):
             submitters = {**shared, **cluster.env, "RAY_API_SERVER_ADDRESS": cluster.url}
             sweep = ["submit", "--no-wait", "-m", *TINY, "seed=1,2", "imports=[held.py]"]
             sweep += ["data.path=corpus.jsonl", "data.text=text", "model.context=32"]
-            sweep += ["train.steps=900", "train.eval_every=300", "train.log_every=10"]
+            sweep += [
+                "train.steps=900",
+                "train.eval_every=900",
+                "data.validation_fraction=0.01",
+                "train.log_every=10",
+            ]
             said = plait("ada", *sweep)
             assert re.search(r"uploading 19\d.* MiB to s3://plait/lab", said)
             first = re.search(r"submitted (\S+)", said)[1]
@@ -126,8 +131,8 @@ def test_a_lab(folder, start_plait, _empty_database):
             said = plait("bob", "submit", "--config-name=kinds", *placed, "--env=PIP_NO_INDEX=1")
             assert f"waiting for 1 CPU: ada's char_lm sweep (job {first}) holds 2 CPU" in said
             assert "[on_xla] hello from linux" in said and "[on_metal] hello from mac" in said
-            listed = plait("bob", "jobs")
-            assert re.search(rf"{first} +RUNNING +ada +char_lm sweep .* train +0/2 trials", listed)
+            listed = rf"{first} +RUNNING +ada +char_lm sweep .* train +0/2 trials"
+            wait_for(lambda: re.search(listed, plait("bob", "jobs")))
             assert "is ada's" in plait("bob", "jobs", "stop", first, status=2)
 
             before = len(updates())
