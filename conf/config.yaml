@@ -72,7 +72,7 @@ checkpoint:
   every: 500
   minutes: 15
   keep: 2
-  milestones: []
+  milestones: ${bench.milestones}
   resume: auto
   metric: loss  # what "best" means
 
@@ -80,6 +80,8 @@ bench:
   split: validation
   metrics: null
   checkpoint: last
+  milestones: []  # updates whose checkpoints are scored too, as a curve
+  milestones_of: ${oc.select:model.source,null}  # the run that has them, if nothing is trained here
   context: null
   stride: null
   batch_size: null

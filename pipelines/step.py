@@ -29,6 +29,9 @@ _BUILT_IN = (
     "data.media.images",
     "data.mixture",
     "evaluation.bench",
+    "evaluation.by_likelihood",
+    "evaluation.exact_match",
+    "evaluation.harness.step",
     "inference.graph_run",
     "inference.samples",
     "models.edits.graft",
@@ -39,6 +42,7 @@ _BUILT_IN = (
     "tokenization.load",
     "tokenization.train",
     "training.fit",
+    "training.preference",
 )
 _STEPS: dict[str, type[Step]] = {}
 
@@ -156,6 +160,14 @@ class Step(Config):
     def scored_checkpoint(self) -> WhichCheckpoint | None:
         """For a benchmark, the checkpoint of its input `model` that it scores."""
         return None
+
+    def kept_milestones(self) -> Sequence[int]:
+        """For a step that trains, the updates whose checkpoints stay in its artifact."""
+        return ()
+
+    def scored_milestones(self) -> Sequence[int]:
+        """For a benchmark, the updates whose checkpoints of its input `model` it scores too."""
+        return ()
 
     def scored_split(self) -> str | None:
         """The split of its data on which it reports Plait's own metrics, if it does."""

@@ -17,7 +17,11 @@ CORE = SETTINGS["project"]["dependencies"]
 EXTRAS = SETTINGS["project"]["optional-dependencies"]
 EVERY = [*CORE, *SETTINGS["build-system"]["requires"], *(r for e in EXTRAS.values() for r in e)]
 # The folders that may import more than the core, and the extra that brings it.
-EXTRA_OF = {"backends/jax": "xla", "backends/mlx": "metal"}
+EXTRA_OF = {
+    "backends/jax": "xla",
+    "backends/mlx": "metal",
+    "pipelines/evaluation/harness": "harness",
+}
 
 
 def by_name(lines):
@@ -46,7 +50,7 @@ def imports():
             declared = by_name([*CORE, *EXTRAS.get(EXTRA_OF.get(place.parent.as_posix()), ())])
             for name in imported_names(file):
                 if (top := name.partition(".")[0]) not in {"plait", *sys.stdlib_module_names}:
-                    libraries = map(canonicalize_name, providers.get(top, ()))
+                    libraries = map(canonicalize_name, providers.get(top, [top]))
                     requirement = next(filter(None, map(declared.get, libraries)), None)
                     found.append((str(place), name, requirement))
     return found

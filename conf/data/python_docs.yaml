@@ -16,6 +16,9 @@ tags: null
 prompt: null
 response: null
 messages: null
+choices: null              # a list of answers, or a column for each
+chosen: null               # with `rejected`, a preference pair
+rejected: null
 fields: null               # other columns to keep
 columns: {}                # types to give them, if not the ones they appear to have
 classes: null              # the labels, in order, if not the ones that appear

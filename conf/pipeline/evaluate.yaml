@@ -5,8 +5,9 @@ steps:
   data:   {op: data.huggingface, base: "${data}", each: {key: mix, without: [weight], join: data.mix}}
   model:  {op: model.build, in: {data: data}, base: "${model}", config: {as_trained: true}}
   tokens: {op: tokenizer.encode, in: {data: data, tokenizer: model}, base: "${encode}", each: {input: data, join: data.mix}}
-  bench:  {op: bench.evaluate, in: {model: model, data: "${examples}"}, base: "${bench}", backend: null}
+  bench:  {op: bench.evaluate, in: {model: "${start}", data: "${examples}"}, base: "${bench}", backend: null}
 
+start: model  # the step whose model is scored, or trained
 examples: tokens  # the step whose rows the model is given
 data: {mix: null}  # as in language_model
 

@@ -5,7 +5,7 @@ defaults:
 
 steps:
   model: {config: {as_trained: false}}
-  train: {op: train.fit, in: {model: model, data: "${examples}"}, base: "${train}", backend: null}
+  train: {op: train.fit, in: {model: "${start}", data: "${examples}"}, base: "${train}", backend: null}
   bench: {in: {model: train}}
 
 train: {mix: "${data.mix}"}

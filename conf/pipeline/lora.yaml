@@ -4,8 +4,8 @@ defaults:
   - fine_tune
 
 steps:
-  before: {op: bench.evaluate, in: {model: model, data: "${examples}"}, base: "${bench}", config: {checkpoint: last}}
-  lora:   {op: model.lora, in: {model: model}, base: "${lora}"}
+  before: {op: bench.evaluate, in: {model: "${start}", data: "${examples}"}, base: "${bench}", config: {checkpoint: last, milestones: []}}
+  lora:   {op: model.lora, in: {model: "${start}"}, base: "${lora}"}
   train:  {in: {model: lora}}
 
 lora: {targets: null, rank: 8, alpha: null, dropout: 0.0, also_train: null}

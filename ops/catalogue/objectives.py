@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 
 from plait.ops import Value, op
 from plait.ops import tensor as T
+from plait.ops.catalogue.activation import log_sigmoid
 from plait.ops.catalogue.losses import binary_cross_entropy, cross_entropy
 from plait.ops.catalogue.probability import Probability
 from plait.ops.tracing import training
@@ -122,3 +123,37 @@ def multi_label(logits: Value, flags: Value) -> LabelObjective:
     predictions = logits > 0
     right = T.equal(predictions, flags.to("bool")).all(-1)
     return LabelObjective(mean(losses.mean(-1)), mean(right), predictions)
+
+
+class PreferenceObjective(NamedTuple):
+    """What an objective over pairs of replies gives."""
+
+    loss: Tally
+    preference_accuracy: Tally
+    reward_margin: Tally
+    chosen_reward: Tally
+    rejected_reward: Tally
+
+
+@op(
+    "objective.dpo",
+    formula="mean of -log sigmoid(r[chosen] - r[rejected]), for r = beta * (log p - reference)",
+    refs=["arXiv:2305.18290"],
+    example="normal(4, 2, 5), np.array([[-100, 4], [1, 2], [0, -100], [3, 3]]), normal(2, 2)",
+)
+def dpo(
+    logits: Value, targets: Value, reference: Value, *, beta: PositiveFloat = 0.1
+) -> PreferenceObjective:
+    """Direct preference optimization, of logits [2B, L, V] against target ids [2B, L].
+
+    Each chosen reply's row is followed by the rejected one's. `reference` [B, 2] is the reference
+    model's log-likelihood of each, summed over its targets.
+    """
+    T.expect_axes(logits, "logits", "2B, L, V")
+    T.expect_shape(reference, "reference", (logits.shape[0] // 2, 2))
+    log_p = -cross_entropy(logits, targets, reduction="none").sum(-1)
+    rewards = beta * (log_p.reshape(*reference.shape) - reference)
+    chosen, rejected = rewards[:, 0], rewards[:, 1]
+    margin = chosen - rejected
+    values = -log_sigmoid(margin), margin > 0, margin, chosen, rejected
+    return PreferenceObjective(*map(mean, values))

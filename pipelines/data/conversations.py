@@ -134,7 +134,7 @@ def _conversation(turns: list[Turn], beside: Mapping[str, Any]) -> Conversation:
     if "chosen" in beside and turns[-1]["role"] != "assistant":
         raise InputError(
             "the last reply is in the column 'chosen', as in preference data",
-            hint="to train on it, make it the last turn",
+            hint="to train on it, make it the last turn, or use experiment=dpo",
         )
     for name in ("system", "system_prompt"):
         if name in beside:

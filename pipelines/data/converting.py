@@ -16,10 +16,11 @@ from plait.pipelines.data.conversations import gathered
 from plait.pipelines.data.fingerprints import RowHashes, file_hash
 from plait.pipelines.data.labels import Labels
 from plait.pipelines.data.parts import Part
+from plait.pipelines.data.preferences import preference
 from plait.pipelines.data.readers.batch import first_rows
 from plait.pipelines.data.readers.cells import SchemaInference
 from plait.pipelines.data.readers.lists import together
-from plait.pipelines.data.readers.rows import Reading, Row
+from plait.pipelines.data.readers.rows import Reading, Row, is_preference
 from plait.pipelines.data.readers.shards import shards_of
 from plait.pipelines.data.readers.sources import Source, Tables
 from plait.pipelines.data.splitting import Side
@@ -36,7 +37,7 @@ def _by_role(rows: Iterator[Row], reading: Reading) -> Iterator[Row]:
     """With one cell for each role, however many columns it came from."""
     if any(name.endswith("]") for name in reading.wanted):
         rows = (together(row, reading.wanted) for row in rows)
-    return map(gathered, rows)
+    return map(preference if is_preference(reading.wanted) else gathered, rows)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ _TIMEOUT_SECONDS = 30
 
 
 @contextmanager
-def switched(settings: object, name: str, value: bool) -> Iterator[None]:
+def switched(settings: object, name: str, value: object) -> Iterator[None]:
     """Set one of a Hugging Face library's switches, which the calling program may use too."""
     before = getattr(settings, name)
     setattr(settings, name, value)

@@ -23,7 +23,15 @@ from plait.pipelines.data.parts import Part, Splits, describe
 from plait.pipelines.data.readers.cells import STRING, SchemaInference
 from plait.pipelines.data.readers.lists import spread
 from plait.pipelines.data.readers.remote import answer_for
-from plait.pipelines.data.readers.rows import ROLES, Dialect, Reading, Row, Selector, Selectors
+from plait.pipelines.data.readers.rows import (
+    ROLES,
+    Dialect,
+    Reading,
+    Row,
+    Selector,
+    Selectors,
+    is_preference,
+)
 from plait.pipelines.data.readers.sources import Source, Tables, find_source
 from plait.pipelines.data.roles import check_roles, types_of, with_task
 from plait.pipelines.data.splitting import Side, hold_out, leave_out_shared
@@ -275,7 +283,8 @@ class LoadData(Step, Dialect):
     def _is_only_text(self, parts: list[Part], reading: Reading) -> bool:
         """If so, the first row tells the columns, and the source is read once and as batches."""
         are_tables = all(isinstance(part.source, Tables) for part in parts)
-        if "label" in reading.wanted or self._checks_rows or not are_tables:
+        by_row = "label" in reading.wanted or self._checks_rows or is_preference(reading.wanted)
+        if by_row or not are_tables:
             return False
         return self._infer_schema(parts, reading, 1)[0].only_text
 

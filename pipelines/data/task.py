@@ -120,6 +120,10 @@ class Task:
     def check(self, row: Cells) -> None:
         """Raise an `InputError` for a row that makes no sense. It is given its file and line."""
 
+    def holds_conversations(self, data: Dataset) -> bool:
+        """Where `chat` is None, whether these rows go through the chat template unasked."""
+        return False
+
     def texts(self, row: Cells) -> Iterable[str]:
         """What a new tokenizer learns from."""
         for role, column in self.roles.items():

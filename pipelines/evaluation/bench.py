@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import PositiveInt
 
@@ -24,32 +25,32 @@ from plait.pipelines.data.types import VALIDATION, Dataset
 from plait.pipelines.evaluation.batch_size import default_batch_size, scoring_bytes
 from plait.pipelines.evaluation.benchmark import Benchmark, bytes_by_example
 from plait.pipelines.evaluation.choice import choose_metrics
+from plait.pipelines.evaluation.milestones import BenchmarkStep
 from plait.pipelines.evaluation.passages import with_token_losses
 from plait.pipelines.evaluation.scoring import Evaluator, scoring_graph
 from plait.pipelines.metrics.catalogue import BYTES
 from plait.pipelines.metrics.metric import Metric
 from plait.pipelines.models.feed import Feed, check_context, check_feed
-from plait.pipelines.models.folder import at_checkpoint, weights_of
+from plait.pipelines.models.folder import weights_of
 from plait.pipelines.models.model import Model
+from plait.pipelines.models.preference import PAIR_TOKENS
 from plait.pipelines.models.soundness import check_precision
 from plait.pipelines.models.trained_on import held_out
-from plait.pipelines.step import Step, step
+from plait.pipelines.step import step
 
 
 @step("bench.evaluate")
-class Evaluate(Step):
+class Evaluate(BenchmarkStep):
     """Score every example of a split once, and report the metrics as `SPLIT/NAME`.
 
     What the model was trained on is left out or, if that is most of it, named `trained_on/NAME`.
     """
 
     version = 4
-    uses_backend = True
 
     split: str = VALIDATION
     metrics: tuple[str, ...] | None = None
     """Reported beside `loss`. By default the model's own and its task's."""
-    checkpoint: Literal["last", "best"] = "last"
     context: PositiveInt | None = None
     """Tokens in a window; by default the model's context."""
     stride: PositiveInt | None = None
@@ -60,9 +61,6 @@ class Evaluate(Step):
     strategy: Strategy = "ddp"
     """Whether each worker holds all the weights, or a shard of them."""
 
-    def scored_checkpoint(self) -> Literal["last", "best"]:
-        return self.checkpoint
-
     def scored_split(self) -> str:
         return self.split
 
@@ -70,13 +68,14 @@ class Evaluate(Step):
         return self.workers
 
     def identity(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude={"workers", "strategy"})
+        config = super().identity(inputs)
+        return {key: value for key, value in config.items() if key not in ("workers", "strategy")}
 
     def graphs_run(self, setting: Setting, inputs: Mapping[str, Any]) -> list[Graph]:
         return [] if self.precision == "fp32" else [inputs["model"].graph(precision=self.precision)]
 
     def declarations(self, inputs: Mapping[str, Any]) -> list[type]:
-        model, data = inputs["model"], inputs["data"]
+        model, data = _for(inputs["model"], inputs["data"]), inputs["data"]
         return [type(metric) for metric in self._metrics(model.graph(), model, data)]
 
     def peak_bytes(self, setting: Setting, inputs: Mapping[str, Any]) -> int | None:
@@ -87,6 +86,7 @@ class Evaluate(Step):
         return scoring_bytes(traits, graph, data, window, rows)
 
     def check(self, setting: Setting, model: Model, data: Dataset) -> Files:
+        model = _for(model, data)
         whole = model.graph(precision=self.precision)
         graph = scoring_graph(whole, self._metrics(whole, model, data))
         check_feed(model, graph, data, self.split)
@@ -101,10 +101,15 @@ class Evaluate(Step):
             refuse_several_workers(traits_of(setting.backend), "bench.workers")
         if self.workers > 1 and self.strategy == "fsdp":
             refuse_sharding_a_module(graph, "bench.strategy")
+        self.check_milestones(model)
         return Files()
 
     def run(self, context: Context, model: Artifact[Model], data: Artifact[Dataset]) -> None:
-        model = at_checkpoint(model, self.checkpoint)
+        self.score_each(context, model, data=data)
+
+    def score(self, context: Context, model: Artifact[Model], **inputs: Any) -> None:
+        data = inputs["data"]
+        model = replace(model, type=_for(model.type, data.type))
         with TemporaryDirectory(prefix="plait-") as scratch:
             name, data = held_out(model.path, data, self.split, Path(scratch), context.note)
             self._score(context, model, data, name)
@@ -146,3 +151,8 @@ class Evaluate(Step):
 
     def _metrics(self, graph: Graph, model: Model, data: Dataset) -> list[Metric]:
         return choose_metrics(self.metrics, graph, model, data, self.split, "bench.metrics")
+
+
+def _for(model: Model, data: Dataset) -> Model:
+    """One that is being tuned on preferences is a language model on any other data."""
+    return model if PAIR_TOKENS in data.columns else model.plain()

@@ -12,8 +12,7 @@ from plait.errors import InputError, located
 from plait.ops import Size, Value
 from plait.ops import tensor as T
 from plait.ops.catalogue.attention import gqa
-from plait.ops.expressions import resolve
-from plait.ops.graph import Arrays, Graph, Site, members
+from plait.ops.graph import Arrays, Graph, Site
 from plait.ops.mixing import mixer
 from plait.ops.passes import select
 from plait.ops.registry import known_op
@@ -25,6 +24,7 @@ from plait.ops.types import Precision, TensorType
 from plait.pipelines.data.types import TOKENS
 from plait.pipelines.models.edits.rewrites import LowRank
 from plait.pipelines.models.model import Model
+from plait.pipelines.models.preference import logits_in
 from plait.pipelines.models.templates import up_to
 
 LOGITS = "result"
@@ -45,10 +45,8 @@ class NextToken:
 
     @staticmethod
     def of(model: Model) -> NextToken:
-        scored = [n.inputs for n in model.spec.graph.values() if n.op == "objective.language_model"]
-        usual = next(iter(members(scored[0]).values())) if scored else None
-        logits = resolve(model.spec.outputs.get("logits", usual), model.settings())
-        if not isinstance(logits, str) or model.has_head:
+        model, logits = model.plain(), logits_in(model.spec, model.settings())
+        if not logits or model.has_head:
             kind = f"has the head of the task {model.task!r}"
             kind = "is a classifier" if "classes" in model.sizes else kind
             kind = kind if model.has_head else "has no output `logits`"

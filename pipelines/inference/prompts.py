@@ -63,7 +63,7 @@ class Prompter:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """An empty text is the start token, or failing that a newline."""
-        return [ids or [self._first("bos")] for ids in self._started(texts)]
+        return [ids or [self.first_token("bos")] for ids in self.started(texts)]
 
     def pairs(self, texts: Sequence[tuple[str, str]]) -> list[Pair]:
         """Of contexts and their continuations, as lm-evaluation-harness makes them.
@@ -74,26 +74,26 @@ class Prompter:
         if self.chat:
             texts = [(context, self.chat.literal.marked(rest)) for context, rest in texts]
         distinct = list({context.rstrip(): None for context, _ in texts})
-        contexts = dict(zip(distinct, self._started(distinct), strict=True))
+        contexts = dict(zip(distinct, self.started(distinct), strict=True))
         pairs = []
-        for (text, rest), whole in zip(
-            texts, self._started(list(map("".join, texts))), strict=True
-        ):
+        for (text, rest), whole in zip(texts, self.started(list(map("".join, texts))), strict=True):
             context = contexts[text.rstrip()]
             if not context:
-                context = [self._first("bos", "eos")]
+                context = [self.first_token("bos", "eos")]
                 whole = whole if whole[:1] == context else context + whole
             if len(whole) <= len(context):
                 raise InputError(f"{rest[:40]!r} adds no token to {text[-40:]!r}, so has no score")
             pairs.append(Pair(context, whole[len(context) :]))
         return pairs
 
-    def _started(self, texts: Sequence[str]) -> list[list[int]]:
+    def started(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's ids, after `start`."""
         encoded = (self.chat or self.codec).encode(texts)
         return [
             ids if ids[: len(self.start)] == self.start else self.start + ids for ids in encoded
         ]
 
-    def _first(self, *roles: str) -> int:
+    def first_token(self, *roles: str) -> int:
+        """To stand for an empty text: a special token of these roles, or else a newline."""
         ids = [*map(self.codec.special, roles), *map(self.codec.pipeline.token_to_id, _NEWLINES)]
         return next((index for index in ids if index is not None), 0)

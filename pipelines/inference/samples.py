@@ -21,7 +21,7 @@ from plait.pipelines.inference.generation import Writer
 from plait.pipelines.inference.kv_cache import decoding
 from plait.pipelines.inference.next_token import LOGITS
 from plait.pipelines.inference.prompts import check_prompting
-from plait.pipelines.inference.sampling import Sampling
+from plait.pipelines.inference.sampling import Sampling, TypedStops
 from plait.pipelines.models.folder import at_checkpoint, weights_of
 from plait.pipelines.models.model import Model
 from plait.pipelines.step import Step, step
@@ -45,6 +45,8 @@ class Generate(Step, Sampling):
     split: str = VALIDATION
     samples: PositiveInt = 1
     """How many texts for each prompt."""
+    stop: TypedStops | None = None
+    """A text ends before the first of these."""
     batch_size: PositiveInt | None = None
     checkpoint: WhichCheckpoint = "last"
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Annotated, Any
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -33,10 +34,15 @@ _RENAMED = {
     "repetition_penalty": "repetition_penalty",
 }
 
-Stops = Annotated[
-    tuple[Annotated[str, Field(min_length=1)], ...],
-    BeforeValidator(lambda given: (given,) if isinstance(given, str) else given),
-]
+
+def with_line_breaks(typed: str) -> str:
+    r"""`\n` is one, since a command line has no easy way to write them."""
+    return typed.replace(r"\n", "\n")
+
+
+Typed = Annotated[str, AfterValidator(with_line_breaks)]
+ONE_OR_MORE = BeforeValidator(lambda given: (given,) if isinstance(given, str) else given)
+TypedStops = Annotated[tuple[Annotated[Typed, Field(min_length=1)], ...], ONE_OR_MORE]
 
 
 class Sampling(Config):
@@ -50,7 +56,7 @@ class Sampling(Config):
     top_p: float | None = Field(None, gt=0, le=1)
     repetition_penalty: PositiveFloat | None = Field(None, allow_inf_nan=False)
     """Above 1, it makes the tokens that the text already has less likely: arXiv:1909.05858."""
-    stop: Stops | None = None
+    stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], ONE_OR_MORE] | None = None
     """The text ends before the first of these."""
     own_settings: bool = True
     """Whether to read the settings that an imported model has in its generation_config.json."""

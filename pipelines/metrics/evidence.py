@@ -56,7 +56,7 @@ class Evidence:
                 if metric.is_share and low == high and low in (0, 1):
                     low, high = bootstrap.unanimous(low, int(np.count_nonzero(rows[:, 1])))
                 if math.isfinite(low + high) and low < high:
-                    found |= {f"{_INTERVAL}/{name}_low": low, f"{_INTERVAL}/{name}_high": high}
+                    found |= {_bound(name, "low"): low, _bound(name, "high"): high}
         return found
 
     def gaps_to(self, other: Evidence) -> dict[str, Gap | None]:
@@ -97,9 +97,13 @@ class Evidence:
 
 
 def interval_of(metric: str, metrics: Mapping[str, float]) -> Interval | None:
-    split, _, name = metric.rpartition("/")
-    low, high = (metrics.get(f"{split}/{_INTERVAL}/{name}_{end}") for end in ("low", "high"))
+    low, high = (metrics.get(_bound(metric, end)) for end in ("low", "high"))
     return None if low is None or high is None else Interval(low, high)
+
+
+def _bound(metric: str, end: str) -> str:
+    *before, name = metric.split("/")
+    return "/".join([*before, _INTERVAL, f"{name}_{end}"])
 
 
 def is_bound(metric: str) -> bool:

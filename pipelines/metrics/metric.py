@@ -108,7 +108,7 @@ def metric(id: str) -> Callable[[M], M]:
 
 
 def all_metrics() -> dict[str, type[Metric]]:
-    for module in ("catalogue", "matching", "regression"):
+    for module in ("answers", "catalogue", "matching", "regression"):
         importlib.import_module(f"plait.pipelines.metrics.{module}")
     return dict(_METRICS)
 

@@ -28,10 +28,20 @@ from plait.pipelines.data.types import Media, Tokenizer
 from plait.pipelines.models.edits.rewrites import Edit, rewrites_of
 from plait.pipelines.models.heads import for_pairs, with_head, without_feeds
 from plait.pipelines.models.named_code import packages_used, source_digest
+from plait.pipelines.models.preference import with_dpo
 from plait.pipelines.models.templates import settings_of
 from plait.pipelines.models.torch_module import TorchModule
 
-_DECIDE_THE_GRAPH = {"spec", "module", "sizes", "edits", "frozen", "stored_as", "probes"}
+_DECIDE_THE_GRAPH = {
+    "spec",
+    "module",
+    "sizes",
+    "edits",
+    "frozen",
+    "stored_as",
+    "probes",
+    "dpo_beta",
+}
 _GRAPHS: dict[str, Graph] = {}
 """The latest that were asked for. One run's checks ask for the same few dozens of times."""
 _GRAPHS_KEPT = 8
@@ -77,6 +87,8 @@ class Model(ArtifactType):
     """The type of its pretrained weights, if that is half precision. Plans count on it."""
     probes: tuple[str, ...] = ()
     """Nodes whose results are outputs too, under their paths."""
+    dpo_beta: float | None = Field(None, exclude_if=lambda beta: beta is None)
+    """If set, its graph takes preference pairs and gives DPO's loss. `plain` is without that."""
     updates: int = 0
     """How many updates the training that made these weights had done."""
     continues: bool = False
@@ -115,11 +127,11 @@ class Model(ArtifactType):
     ) -> Graph:
         known = {name: symbol(name) if n is None else n for name, n in self.sizes.items()}
         names = Namespace(self.spec.definitions, self.settings())
-        module = self.module
+        module, spec = self.module, self._with_objective()
         graph = build_graph(
-            module.declared_in(self.spec) if module else self.spec,
+            module.declared_in(spec) if module else spec,
             {**known, **(sizes or {})},
-            training=training,
+            training=training and not self.dpo_beta,  # Its reference has no dropout.
             precision=precision,
             place=place,
             rewrites=[
@@ -142,6 +154,13 @@ class Model(ArtifactType):
         return replace(
             graph, parameters={**graph.parameters, **parameters}, outputs={**read, **graph.outputs}
         )
+
+    def _with_objective(self) -> ModelSpec:
+        return with_dpo(self.spec, self.settings(), self.dpo_beta) if self.dpo_beta else self.spec
+
+    def plain(self) -> Model:
+        """As the language model that it is, if it is being tuned on preferences."""
+        return self.model_copy(update={"dpo_beta": None})
 
     def with_head(self, task: Task) -> Model:
         """Its body under that task's head, whose classes, if it has any, are yet to be told."""
@@ -171,7 +190,7 @@ class Model(ArtifactType):
     @property
     def columns(self) -> dict[str, str]:
         """The data column that feeds each input."""
-        return {name: given.column or name for name, given in self.spec.inputs.items()}
+        return {name: given.column or name for name, given in self._with_objective().inputs.items()}
 
     def completed(self, known: Weights, seed: int) -> Weights:
         """Every variable: from `known` where it is there, and otherwise newly drawn."""

@@ -41,7 +41,7 @@ class Saved:
 
     def model(self, *, new_head: bool = False) -> Model:
         verify(self._folder, [MODEL_FILE])
-        return open_model(self._folder).type
+        return open_model(self._folder).type.plain()
 
     def weights(
         self, model: Model, *, head: bool = True, note: Note = lambda text: None

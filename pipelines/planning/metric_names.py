@@ -19,6 +19,7 @@ class MetricNames:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._lineage = plan, plan.model.lineage if plan.model else ()
         benchmarks = {name: p.step for name, p in plan.steps.items() if p.step.scored_checkpoint()}
+        self._beside_others = set(benchmarks) if len(benchmarks) > 1 else set()
         self._claimants = {MAIN_BENCHMARK} if MAIN_BENCHMARK in benchmarks else set(benchmarks)
         self._splits = {TRAINED_ON, *(step.scored_split() for step in benchmarks.values())}
         self._reserved = self._splits | _RESERVED
@@ -43,7 +44,8 @@ class MetricNames:
         if key == "model/parameters" and (step,) == self._lineage[-1:]:
             return "base/parameters"
         ops = [planned.step.op for planned in self._plan.steps.values()]
-        if step not in _MAIN_STEPS and ops.count(self._plan.steps[step].step.op) > 1:
+        has_peers = step in self._beside_others or ops.count(self._plan.steps[step].step.op) > 1
+        if step not in _MAIN_STEPS and has_peers:
             return f"{step}/{key}"
         return f"{step}/{key}" if self._is_of_another_model(step, key) else key
 

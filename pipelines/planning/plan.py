@@ -155,6 +155,19 @@ def check_best(plan: Plan) -> None:
             )
 
 
+def check_milestones(plan: Plan) -> None:
+    """Likewise for the checkpoints along the way."""
+    for planned in plan.steps.values():
+        wanted, source = set(planned.step.scored_milestones()), planned.inputs.get("model", "")
+        is_trained_here = getattr(plan.types.get(source), "updates", 0)
+        if is_trained_here and (missing := wanted - {*plan.steps[source].step.kept_milestones()}):
+            raise InputError(
+                f"is to score update {min(missing)}, but the step {source} keeps no such milestone",
+                place=planned.place,
+                hint="add it to checkpoint.milestones, or set this step's milestones to []",
+            )
+
+
 def _type_check(
     steps: Mapping[str, PlannedStep], known: Mapping[str, ArtifactType]
 ) -> dict[str, ArtifactType]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from plait.errors import PlaitError
 from plait.pipelines.context import CheckpointsAt, Event, Metrics, Note, Waiting
 from plait.pipelines.planning.metric_names import MetricNames
-from plait.pipelines.planning.plan import Plan, check_best
+from plait.pipelines.planning.plan import Plan, check_best, check_milestones
 from plait.pipelines.store import Record
 from plait.pipelines.store.run_index import run_id_in
 from plait.pipelines.store.run_model import MAIN_BENCHMARK
@@ -39,6 +39,7 @@ class Trial:
     def __init__(self, plan: Plan, output: Path | None = None, varied: Sequence[str] = ()) -> None:
         """`output` is for its `result.json`; `varied` sets it apart from the rest of a sweep."""
         check_best(plan)
+        check_milestones(plan)
         self.plan, self.output, self.varied = plan, output, tuple(varied)
         self.observers: list[Observer] = []
         steps = {name: StepResult(planned.step.op) for name, planned in plan.steps.items()}

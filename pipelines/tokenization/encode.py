@@ -92,7 +92,9 @@ class Encode(Step):
             raise InputError("give either the input `data` or a list of `texts`")
         data, known = data or TEXTS, tokenizer_of(tokenizer)
         task = self._task(data)
-        framing = self._framing(tokenizer, task).model_copy(update={"pair": has_pairs(data, task)})
+        framing = self._framing(tokenizer, task, data).model_copy(
+            update={"pair": has_pairs(data, task)}
+        )
         if framing.truncate and framing.max_length is None:
             raise InputError("truncate is set without a max_length")
         if self.chat and task.chat is False:
@@ -165,7 +167,7 @@ class Encode(Step):
         # Listed texts are not examples to learn from, so they have no answers.
         return Task() if self.texts else text_task_of(data)
 
-    def _framing(self, tokenizer: ArtifactType, task: Task) -> Framing:
+    def _framing(self, tokenizer: ArtifactType, task: Task, data: Dataset) -> Framing:
         trained: Framing = getattr(tokenizer, "framing", Framing())
         usual = trained.model_dump()
         # A head is served the part of a text that it was trained on. Targets are never cut unasked.
@@ -174,7 +176,8 @@ class Encode(Step):
             are_rows = not (task.document or task.packs or self.texts)
             context = getattr(tokenizer, "context", None) if are_rows else None
             usual |= {"max_length": context, "truncate": False, "truncate_side": "right"}
-        usual["chat"] = task.chat is None and bool(trained.chat or self.chat_template)
+        in_turns = trained.chat or self.chat_template or task.holds_conversations(data)
+        usual["chat"] = task.chat is None and bool(in_turns)
         given = self.model_dump(include=set(Framing.model_fields), exclude_none=True)
         return Framing(**{**usual, **given, **({"chat": True} if task.chat else {})})
 

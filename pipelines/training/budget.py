@@ -57,7 +57,7 @@ def row_lengths(
     for size, (name, axis) in open_axes(graph).items():
         if not axis:
             continue
-        column = data and data.columns.get(model.spec.inputs[name].column or name)
+        column = data and data.columns.get(model.columns[name])
         known = column.shape[axis - 1] if column and axis <= len(column.shape) else None
         known = known or (context if not data or data.document else data.pad_to)
         lengths[size] = known or context or _ASSUMED_LENGTH

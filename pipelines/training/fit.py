@@ -189,6 +189,9 @@ class Fit(Step, Training):
     def keeps_best(self) -> bool:
         return bool(self.eval_every)
 
+    def kept_milestones(self) -> tuple[int, ...]:
+        return self.checkpoint.milestones
+
     def scored_split(self) -> str:
         return TRAIN
 

@@ -49,7 +49,7 @@ def resolved(config: DictConfig, overrides: Sequence[str], runs: RunReferences) 
     learn_references(raw, own=(*_SECTIONS, *Manifest.model_fields.keys() - {"steps"}))
     used = _sections_in_use(raw)
     unused = frozenset(raw) - used
-    for key in unused.difference(_SECTIONS, VARIANTS, ["examples"]):
+    for key in unused.difference(_SECTIONS, VARIANTS, ["start", "examples"]):
         hint = suggest(key, used | set(_SECTIONS))
         if key in ("experiment", "pipeline"):
             hint = f"a file in conf/{key} must begin with the line `# @package _global_`"

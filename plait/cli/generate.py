@@ -14,7 +14,7 @@ from plait.errors import InputError
 from plait.ops.schema import validate
 from plait.pipelines.inference.generation import Writer
 from plait.pipelines.inference.kv_cache import decoding
-from plait.pipelines.inference.sampling import Sampling
+from plait.pipelines.inference.sampling import Sampling, with_line_breaks
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -29,7 +29,13 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--top-k", type=int)
     parser.add_argument("--top-p", type=float)
     parser.add_argument("--repetition-penalty", type=float)
-    parser.add_argument("--stop", action="append", metavar="TEXT", help="end before it; repeatable")
+    parser.add_argument(
+        "--stop",
+        action="append",
+        type=with_line_breaks,
+        metavar="TEXT",
+        help="end before it; repeatable",
+    )
     parser.add_argument(
         "--no-own-settings",
         dest="own_settings",

@@ -15,7 +15,6 @@ from omegaconf import OmegaConf
 
 from plait.credentials import redact
 from plait.errors import InputError, PlaitError
-from plait.pipelines.evaluation.bench import Evaluate
 from plait.pipelines.metrics.evidence import EVIDENCE_FILE, Evidence
 from plait.pipelines.store import Store
 from plait.pipelines.store.formats import decode
@@ -187,7 +186,8 @@ class LoggedRun:
         found = {}
         for name, spec in self.manifest["steps"].items():
             path = f"{name}/{EVIDENCE_FILE}"
-            if isinstance(spec, dict) and spec["op"] == Evaluate.op and path in self.files(name):
+            is_benchmark = isinstance(spec, dict) and spec["op"].startswith("bench.")
+            if is_benchmark and path in self.files(name):
                 with TemporaryDirectory() as folder:
                     found[name] = Evidence.open(self._download(path, folder))
         return found

@@ -27,11 +27,12 @@ class Steps:
     def metrics(self):
         return {k: v for e in self.events if isinstance(e, Metrics) for k, v in e.values.items()}
 
-    def run(self, op, config, **inputs):
+    def run(self, op, config, *, checkpoints=False, **inputs):
         step = find_step(op).model_validate(config)
         promised = step.check(Setting(), **{name: a.type for name, a in inputs.items()})
         output = Path(tempfile.mkdtemp(dir=self.folder))
-        made = step.run(Context(output=output, emit=self.events.append), **inputs)
+        kept = Path(tempfile.mkdtemp(dir=self.folder)) if checkpoints else None
+        made = step.run(Context(output=output, checkpoints=kept, emit=self.events.append), **inputs)
         assert getattr(made, "columns", None) == getattr(promised, "columns", None)
         return Artifact(output, made)
 

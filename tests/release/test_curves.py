@@ -9,6 +9,7 @@ from tests.release.curves import EXPERIMENTS, STORED, TOLERANCE, measure
 
 NEED_A_HUB_MODEL = {"classify", "evaluate_classifier", "evaluate_lm", "instruct", "lora"}
 NEED_A_HUB_MODEL |= {"embed", "regress", "tag"}
+NEED_A_HUB_MODEL |= {"cloze", "dpo", "exact_match", "harness", "multiple_choice", "post_training"}
 
 
 def test_every_offline_experiment_has_a_curve():

@@ -6,6 +6,7 @@ import io
 import wave
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -57,8 +58,22 @@ def _whistles() -> Contents:
     return rows
 
 
+@cache
+def _sums() -> Contents:
+    """Sums up to 20 + 20, each as an instruction, a preference pair and a choice of four."""
+    rng, rows = np.random.default_rng(0), []
+    for a, b in product(range(1, 21), repeat=2):
+        near = [n for n in range(max(a + b - 4, 0), a + b + 5) if n != a + b]
+        right, *wrong = (f" {n}" for n in (a + b, *rng.choice(near, 3, replace=False)))
+        label = int(rng.integers(4))
+        pair = {"prompt": f"{a} + {b} =", "response": right, "chosen": right, "rejected": wrong[0]}
+        rows.append({**pair, "choices": [*wrong[:label], right, *wrong[label:]], "label": label})
+    return rows
+
+
 BUILT_IN: dict[str, Callable[[], Contents]] = {
     "python-docs": _python_docs,
     "digits": _digits,
     "whistles": _whistles,
+    "sums": _sums,
 }

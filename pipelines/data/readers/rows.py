@@ -110,8 +110,11 @@ def pick(wanted: Mapping[str, Selector], names: Sequence[str], place: str) -> di
             twice = next(name for name in kept if kept.count(name) > 1)
             raise _twice(twice, place)
         return {name: index for index, name in enumerate(kept)}
+    are_pairs = is_preference(wanted)
+    if are_pairs and wanted.get("prompt") == "prompt" and "prompt" not in map(fold, names):
+        wanted = {name: wanted[name] for name in wanted if name != "prompt"}  # The replies have it.
     chosen = {name: _position(name, selector, names, place) for name, selector in wanted.items()}
-    return chosen | _beside(chosen, names, place)
+    return chosen | _beside(chosen, names, place, are_pairs)
 
 
 def every_column(names: Sequence[str], place: str) -> dict[str, int]:
@@ -120,13 +123,22 @@ def every_column(names: Sequence[str], place: str) -> dict[str, int]:
     return {name: index for index, name in enumerate(names)}
 
 
-def _beside(chosen: Mapping[str, int], names: Sequence[str], place: str) -> dict[str, int]:
+def is_preference(wanted: Mapping[str, Selector]) -> bool:
+    roles = {name.partition("[")[0] for name in wanted}
+    return roles >= {"prompt", "chosen", "rejected"} and not roles & {"response", "choices"}
+
+
+def _beside(
+    chosen: Mapping[str, int], names: Sequence[str], place: str, are_pairs: bool
+) -> dict[str, int]:
     """The other columns that a conversation's format gives a meaning, unless they are taken."""
     fields: Sequence[str]
     if "messages" in chosen:
         fields, found = _CHAT_FIELDS, {}
     elif "prompt" in chosen and fold(names[chosen["prompt"]]) == "instruction":
         fields, found = _ALPACA_FIELDS, {f"{BESIDE}instruction": chosen["prompt"]}
+    elif are_pairs:
+        fields, found = _CHAT_FIELDS, {}
     else:
         return {}
     free = {fold(name) for index, name in enumerate(names) if index not in chosen.values()}
@@ -174,7 +186,7 @@ def chosen_cells(
         if (keys := list(record)) != names:
             names, chosen = keys, pick(wanted, keys, f"{origin}{place}")
             if wanted:
-                wanted = {name: keys[chosen[name]] for name in wanted}
+                wanted = {n: keys[chosen[n]] if n in chosen else wanted[n] for n in wanted}
         yield place, {name: record[keys[index]] for name, index in chosen.items()}
 
 

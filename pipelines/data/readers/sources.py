@@ -243,7 +243,7 @@ class HubDataset(Tables):
 
         name, commit = self.name, self._repository.commit
         try:
-            with hub.hub_errors(name, "dataset"), _quiet(datasets):
+            with hub.hub_errors(name, "dataset"), quiet(datasets):
                 if commit is None and _saved_to_disk(Path(name)):
                     loaded = datasets.load_from_disk(name)
                     return dict(loaded) if isinstance(loaded, dict) else {WHOLE: loaded}
@@ -272,7 +272,7 @@ class HubDataset(Tables):
 
 
 @contextmanager
-def _quiet(datasets: Any) -> Iterator[None]:
+def quiet(datasets: Any) -> Iterator[None]:
     """Left alone, it draws progress bars, and reports even a local file's loading."""
     with ExitStack() as stack:
         stack.enter_context(hub.switched(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False))

@@ -1,0 +1,1 @@
+"""lm-evaluation-harness as a step. Only what runs it imports `lm_eval`, an optional extra."""
