@@ -40,6 +40,8 @@ class PerToken(NamedTuple):
     """Of one entry. None is the number of texts in a row."""
 
 
+NO_TOKEN = -1
+"""The padding of a column that is its own mask, as where texts stand side by side."""
 NEXT_TOKEN = {TOKENS: PerToken(), TARGETS: PerToken(pad=IGNORED)}
 """The columns of a task in which each token predicts the next."""
 TEXT_OR_PAIR = {TOKENS: PerToken(), TOKEN_TYPES: PerToken(pad=0)}
@@ -58,7 +60,7 @@ class Encoder(Protocol):
         """`tokens` of texts that the model only reads. A pair also gives `token_types`."""
 
     def side_by_side(self, rows: Sequence[Sequence[str]]) -> list[Encoded]:
-        """`tokens` [time, texts] of texts that are read apart, each padded with -1."""
+        """`tokens` [time, texts] of texts that are read apart, each padded with `NO_TOKEN`."""
 
     def words(self, sentences: Sequence[Sequence[str]]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each one's tokens, and for each token the number of the word that it starts, or -1."""

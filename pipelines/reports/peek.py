@@ -17,7 +17,7 @@ from plait.pipelines.data.batches import Batch, Examples, open_split
 from plait.pipelines.data.media.augmentation import augmented
 from plait.pipelines.data.packed import open_training
 from plait.pipelines.data.sampler import Sampler
-from plait.pipelines.data.task import task_of, token_columns
+from plait.pipelines.data.task import NO_TOKEN, task_of, token_columns
 from plait.pipelines.data.types import LABEL, LABEL_FLAGS, TRAIN, Dataset
 from plait.pipelines.planning.plan import Plan, PlannedStep
 from plait.pipelines.scheduling.trial import Trial
@@ -26,8 +26,6 @@ from plait.pipelines.tokenization.codec import Codec
 from plait.pipelines.training.settings import Training
 
 OPEN, CLOSE, BETWEEN_SEGMENTS = "⟦", "⟧", "‖"
-_NO_TOKEN = -1
-"""Fills up the shorter of the texts that lie side by side."""
 
 
 def step_to_peek_at(plan: Plan) -> PlannedStep:
@@ -87,7 +85,7 @@ class Peek:
         row = {name: array[index] for name, array in self.batch.items()}
         per_token = token_columns(self.data) if self.codec else {}
         answers = [name for name, how in per_token.items() if how.pad == IGNORED]
-        texts = [name for name, how in per_token.items() if how.pad in (None, _NO_TOKEN)]
+        texts = [name for name, how in per_token.items() if how.pad in (None, NO_TOKEN)]
         for name in texts:
             mask = per_token[name].mask
             own = [row[each] for each in answers if per_token[each].mask == mask]
@@ -113,7 +111,7 @@ class Peek:
         targets = np.full_like(ids, IGNORED) if targets is None else targets
         for place in np.ndindex(ids.shape[1:]):
             own, wanted = ids[:, *place], targets[:, *place]
-            real, scored = row[mask] & (own != _NO_TOKEN), np.flatnonzero(wanted != IGNORED)
+            real, scored = row[mask] & (own != NO_TOKEN), np.flatnonzero(wanted != IGNORED)
             if place and len(scored):  # What follows only brings it to the others' length.
                 real[scored[-1] + 1 :] = False
             starts = np.flatnonzero(np.diff(row.get(SEGMENTS, real)[real])) + 1

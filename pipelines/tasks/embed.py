@@ -8,7 +8,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from plait.errors import InputError
-from plait.pipelines.data.task import Cells, Encoded, Encoder, LoadedModel, PerToken, Task, task
+from plait.pipelines.data.task import (
+    NO_TOKEN,
+    Cells,
+    Encoded,
+    Encoder,
+    LoadedModel,
+    PerToken,
+    Task,
+    task,
+)
 
 _EMBEDDING = """
 pooling: mean
@@ -40,7 +49,7 @@ class Embed(Task):
     """A row's first text is to lie nearest to its second, of all in the batch and any third."""
 
     text_columns: ClassVar[tuple[int, ...]] = (2, 3)
-    columns = {"tokens": PerToken(pad=-1, shape=(None,))}
+    columns = {"tokens": PerToken(pad=NO_TOKEN, shape=(None,))}
     head = {"hidden": (_EMBEDDING, _IN_BATCH)}
     predicts = {"embedding": list[float]}
 

@@ -13,7 +13,7 @@ from plait.errors import InputError, located
 from plait.ops.types import IGNORED
 from plait.pipelines.data.conversations import Conversation, is_scored
 from plait.pipelines.data.framing import Framing
-from plait.pipelines.data.task import Encoded
+from plait.pipelines.data.task import NO_TOKEN, Encoded
 from plait.pipelines.data.types import TARGETS, TOKEN_TYPES, TOKENS
 from plait.pipelines.tokenization.codec import Codec
 from plait.pipelines.tokenization.literal import MARK
@@ -85,7 +85,7 @@ class RowEncoder:
             cut_before = self.tally["too_long"]
             texts = [self._single(next(ids)) for _ in row]
             self.tally["too_long"] = min(self.tally["too_long"], cut_before + 1)  # It counts rows.
-            found.append(np.array(list(zip_longest(*texts, fillvalue=-1))))
+            found.append(np.array(list(zip_longest(*texts, fillvalue=NO_TOKEN))))
         return [{TOKENS: tokens} for tokens in found]
 
     def words(self, sentences: Sequence[Sequence[str]]) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas
 from mlflow.artifacts import download_artifacts
 
@@ -17,14 +18,16 @@ from plait.backends.choice import BackendChoice
 from plait.backends.selection import open_backend
 from plait.errors import InputError, located
 from plait.ops.schema import validate
+from plait.pipelines.data.framing import Framing
 from plait.pipelines.data.media.decoding import decoded
 from plait.pipelines.data.task import Task
-from plait.pipelines.data.types import Media
+from plait.pipelines.data.types import TEXT, Media
 from plait.pipelines.inference.prediction import Predictor, Usage
 from plait.pipelines.models.media import check_rate
 from plait.pipelines.planning.code.bundled import BundledCode
 from plait.pipelines.store.formats import read_json
 from plait.services.tracking.models import CODE, USAGE_FILE
+from plait.services.tracking.signature import TEXT_PAIR, served_columns
 
 
 class LoggedModel:
@@ -41,7 +44,9 @@ class LoggedModel:
         if media and task.takes_files:
             inputs = {media.column: _decoded_files(data, media)}
         else:
-            inputs = _columns(data, task) if task.reads_text else data
+            inputs = (
+                _columns(data, task, self._predictor.model.framing) if task.reads_text else data
+            )
         with self._code.active():
             found = self._predictor(inputs, options)
         if list(task.predicts.values()) == [str]:
@@ -49,17 +54,22 @@ class LoggedModel:
         return pandas.DataFrame(found) if task.predicts else found
 
 
-def _columns(frame: pandas.DataFrame, task: Task) -> dict[str, list[Any]]:
+def _columns(frame: pandas.DataFrame, task: Task, framing: Framing) -> dict[str, list[Any]]:
     """A task that is given one role takes a column of any name."""
-    if len(task.given) == 1:
+    given = served_columns(task, framing)
+    if len(given) == 1:
         if len(frame.columns) != 1:
             raise InputError(f"the model takes one column of texts, not {len(frame.columns)}")
-        frame = frame.set_axis(list(task.given), axis="columns")
-    columns = {role: frame[role].tolist() for role in task.given}
+        frame = frame.set_axis(list(given), axis="columns")
+    columns = {role: frame[role].tolist() for role in given}
     for role, cells in columns.items():
         for row, cell in enumerate(cells):
-            if not (task.given[role].numeric or isinstance(cell, str)):
+            if given[role].is_list and isinstance(cell, list | np.ndarray):
+                cells[row] = list(cell)
+            elif not (given[role].numeric or isinstance(cell, str)):
                 raise InputError(f"row {row} is {cell!r}, not a text")
+    if framing.pair:
+        columns[TEXT] = list(zip(columns[TEXT], columns.pop(TEXT_PAIR), strict=True))
     return columns
 
 

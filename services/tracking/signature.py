@@ -12,12 +12,14 @@ from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 from mlflow.types.schema import Array, DataType, Map
 
 from plait.errors import InputError
+from plait.pipelines.data.framing import Framing
 from plait.pipelines.data.task import Task, find_task
-from plait.pipelines.data.types import TOKENIZER_FILES, Media
+from plait.pipelines.data.types import TOKENIZER_FILES, Column, Media
 from plait.pipelines.inference.prediction import Usage
 from plait.pipelines.reports.product import Product
 from plait.pipelines.tokenization.codec import Codec
 
+TEXT_PAIR = "text_pair"
 _TEXT = "the first words"
 _RAGGED_EXAMPLE = 4096
 _SCALARS = {
@@ -33,7 +35,9 @@ def interface(product: Product, usage: Usage) -> tuple[ModelSignature, Any]:
     if task.takes_files and (media := product.model.media):
         inputs, example = [ColSpec("binary", media.column)], _example_file(media)
     else:
-        inputs, example = _rows(product, task) if task.reads_text else _tensors(product, task)
+        inputs, example = (
+            _rows(product, task, usage) if task.reads_text else _tensors(product, task)
+        )
     # A column with no name is a list of strings, or any one column of a data frame.
     if list(task.predicts.values()) == [str]:
         outputs = [ColSpec("string")]
@@ -57,12 +61,19 @@ def _mlflow_type(kind: Any) -> Any:
     return _SCALARS[kind]
 
 
-def _rows(product: Product, task: Task) -> tuple[list[Any], Any]:
-    text = _example_text(product)
-    if len(task.given) == 1:
+def _rows(product: Product, task: Task, usage: Usage) -> tuple[list[Any], Any]:
+    text, given = _example_text(product), served_columns(task, usage.framing)
+    if list(given.values()) == [Task.TEXT]:
         return [ColSpec("string")], [text]
-    row = {role: 0.0 if column.numeric else text for role, column in task.given.items()}
-    return [ColSpec(_SCALARS[type(cell)], role) for role, cell in row.items()], [row]
+    examples = {float: 0.0, str: text, list[str]: text.split()}
+    kinds = {n: float if c.numeric else list[str] if c.is_list else str for n, c in given.items()}
+    inputs = [ColSpec(_mlflow_type(kind), name) for name, kind in kinds.items()]
+    return inputs, [{name: examples[kind] for name, kind in kinds.items()}]
+
+
+def served_columns(task: Task, framing: Framing) -> dict[str, Column]:
+    """The task's roles, and for a model of pairs a column for the second text."""
+    return {**task.given, **({TEXT_PAIR: Task.TEXT} if framing.pair else {})}
 
 
 def _tensors(product: Product, task: Task) -> tuple[list[Any], Any]:

@@ -10,6 +10,7 @@ import torch
 import transformers
 from seqeval.metrics import f1_score as entity_f1
 
+import plait
 from plait.api.composition import App
 from plait.errors import InputError
 from plait.pipelines.data.batches import open_split
@@ -17,7 +18,7 @@ from plait.pipelines.inference.prediction import Predictor
 from plait.pipelines.metrics.evidence import interval_of
 from plait.pipelines.planning.plan import compile_plan
 from plait.pipelines.reports.product import Product
-from tests.launching import run_inline, series
+from tests.launching import logged_folder, run_inline, series
 from tests.pipelines.evaluation.test_benchmark import attachment, rows_of
 from tests.pipelines.models.twins import backend_named, save_twin, with_word_pieces
 from tests.pipelines.steps import jsonl
@@ -25,7 +26,7 @@ from tests.pipelines.tasks.recipes import PLAIN, artifact, exported, their_input
 
 CLASSIFIER = transformers.AutoModelForSequenceClassification
 TAGGER = transformers.AutoModelForTokenClassification
-MINILM, NER = "sentence-transformers/all-MiniLM-L6-v2", "dslim/bert-base-NER"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TAGS = {"ab": "B-X", "c": "I-X", "<de": "B-Y", "f": "O", "gh": "O"}
 PAIR = "data.text=[a,b]"
 
@@ -137,6 +138,32 @@ def test_evaluate_reads_images_as_their_experiment_does(folder):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(
+    ("overrides", "served", "rows"),
+    [
+        (["experiment=regress", PAIR], [{"text": "ab", "text_pair": "c f"}], [{"a": "ab", "b": "c f"}]),
+        (["experiment=classify", "data.labels=topics"], ["ab c"], ["ab c"]),
+        (["experiment=tag"], [{"words": ["ab", "c"]}, {"words": ["f"]}], ["ab c", "f"]),
+        (["experiment=embed", PAIR], ["ab", "c f gh"], ["ab", "c f gh"]),
+    ],
+)  # fmt: skip
+def test_mlflow_serves_what_plait_predicts(folder, mlflow, overrides, served, rows):
+    import mlflow.pyfunc as pyfunc
+    from mlflow.models import convert_input_example_to_serving_input, validate_serving_input
+
+    save_twin(folder / "twin", "bert", transformers.AutoModel, pad_token_id=0)
+    with_word_pieces(folder / "twin")
+    write_rows(folder / "a.jsonl", 40, 0)
+    data = ["model.source=twin", "data.path=a.jsonl", "train.steps=2", "cluster=none"]
+    run_id = plait.run([*overrides, *data])["run_id"]
+    model = pyfunc.load_model(uri := str(logged_folder(mlflow, run_id)))
+    expected = [row["prediction"] for row in plait.load(run_id).predict(rows)]
+    assert model.predict(served).iloc[:, 0].tolist() == expected
+    request = convert_input_example_to_serving_input(served)
+    assert validate_serving_input(uri, request).iloc[:, 0].tolist() == expected
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("experiment", ["tag", "regress"])
 def test_twenty_updates_of_a_real_model_are_transformers(folder, real_data, on_hub, experiment):
     data = {
@@ -147,5 +174,4 @@ def test_twenty_updates_of_a_real_model_are_transformers(folder, real_data, on_h
     source = f"model.source={on_hub(MINILM)}"
     trial = run_inline(f"experiment={experiment}", source, *data[experiment], *short)
     expected = their_losses(trial, TAGGER if experiment == "tag" else CLASSIFIER, MINILM)
-    print(max(abs(v / expected[k] - 1) for k, v in series(trial, "train/loss").items()))
-    assert series(trial, "train/loss") == pytest.approx(expected, rel=1e-4)
+    assert series(trial, "train/loss") == pytest.approx(expected, rel=1e-5)
