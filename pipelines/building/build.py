@@ -50,7 +50,7 @@ class Build(Step):
     `_target_`, it is that torch module, and the other keys are its arguments.
     """
 
-    version = 2
+    version = 3
     runs = ("source",)
     model_config = ConfigDict(extra="allow")
 

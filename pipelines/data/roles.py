@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from string import ascii_uppercase
 from typing import Any
 
 from plait.errors import InputError, located
@@ -71,11 +72,12 @@ def _check_counts(roles: Mapping[str, Selectors], task: Task) -> None:
         else:
             allowed = (1,)
         if count not in allowed or (isinstance(given, tuple) and count == 1):
-            example = ",".join("ABC"[: max(allowed)])
+            found = f"is a list of {count}" if isinstance(given, tuple) else "is one column"
+            forms = ("A" if n == 1 else f"[{','.join(ascii_uppercase[:n])}]" for n in allowed)
             raise InputError(
-                f"names {count} column(s), but the task takes {' or '.join(map(str, allowed))}",
+                f"{found}, which the task does not take",
                 place=f"data.{role}",
-                hint=f"write data.{role}=" + (f"[{example}]" if count < min(allowed) else "A"),
+                hint="write " + " or ".join(f"data.{role}={form}" for form in forms),
             )
 
 

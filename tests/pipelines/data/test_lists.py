@@ -134,7 +134,7 @@ def test_a_pair_is_held_out_by_both_of_its_texts(steps):
         ("a.csv", "text,l,m\nx,1,2\n", {"labels": ["l", "m"]}, "m holds '2'", ":2"),
         ("a.csv", "text,l\nx,\n", {"labels": "l"}, "has any labels", ""),
         ("a.csv", "text,target\nx,high\n", {"task": "regress"}, "should be a number", ":2"),
-        ("a.csv", "a,b\nx,y\n", {"text": ["a", "b"]}, "but the task takes 1", "data.text"),
+        ("a.csv", "a,b\nx,y\n", {"text": ["a", "b"]}, "is a list of 2", "data.text"),
         ("a.csv", "a,b\nx,y\n", {"target": "a", "tags": "b"}, "another task", ""),
         ("a.csv", "text,a,b\nx,1,y\n", {"target": "a", "label": "b"}, "another task", ""),
     ],

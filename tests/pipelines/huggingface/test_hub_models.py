@@ -53,8 +53,7 @@ def test_the_ner_model_gives_transformers_tags(folder, real_data, on_hub):
     twin = transformers.AutoModelForTokenClassification.from_pretrained(name)
     assert len(rows) == 1009
     for row in rows:
-        # transformers gives no tag to a word that has no token.
-        words = [word if tokenizer.tokenize(word) else "[UNK]" for word in row["words"]]
+        words = row["words"]
         inputs = tokenizer(words, is_split_into_words=True, return_tensors="pt")
         with torch.no_grad():
             ids = twin(**inputs).logits[0].argmax(1).tolist()
