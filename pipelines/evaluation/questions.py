@@ -126,13 +126,19 @@ class QuestionStep(BenchmarkStep):
             rows = _rows(unseen, self.split)
         backend = open_backend(context.backend)
         context.record(device=backend.device, checkpoint=self.checkpoint, update=model.type.updates)
-        chat = model.type.framing.chat if self.chat is None else self.chat
-        prompter = Prompter(model.type, Codec.open(model.path), chat=chat)
-        separator = self._separator(rows, chat)
-        examples = self._examples(data, context.seed)
-        prompts = [prompter.text(self._prompt(row, examples, separator, chat)) for row in rows]
+        prompter, prompts, separator = self.prompted(model, data, rows, context.seed)
         verdicts = self.judge(Exam(context, model, backend, prompter, rows, prompts, separator))
         self._report(context, name, rows, verdicts)
+
+    def prompted(
+        self, model: Artifact[Model], data: Artifact[Dataset], rows: Sequence[Cells], seed: int
+    ) -> tuple[Prompter, list[str], str]:
+        """The `prompter`, `prompts` and `separator` of an `Exam` on these rows."""
+        chat = model.type.framing.chat if self.chat is None else self.chat
+        prompter = Prompter(model.type, Codec.open(model.path), chat=chat)
+        separator, examples = self._separator(rows, chat), self._examples(data, seed)
+        prompts = [prompter.text(self._prompt(row, examples, separator, chat)) for row in rows]
+        return prompter, prompts, separator
 
     def allow_cutting(self, exam: Exam, lengths: Sequence[int], most: int | None) -> None:
         """Refuse rows that have more tokens than `most`, unless `truncate` is set."""

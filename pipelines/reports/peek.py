@@ -17,8 +17,11 @@ from plait.pipelines.data.batches import Batch, Examples, open_split
 from plait.pipelines.data.media.augmentation import augmented
 from plait.pipelines.data.packed import open_training
 from plait.pipelines.data.sampler import Sampler
+from plait.pipelines.data.storage import read_rows, rows_file
 from plait.pipelines.data.task import NO_TOKEN, task_of, token_columns
 from plait.pipelines.data.types import LABEL, LABEL_FLAGS, TRAIN, Dataset
+from plait.pipelines.evaluation.questions import QuestionStep
+from plait.pipelines.inference.prompts import Prompter
 from plait.pipelines.planning.plan import Plan, PlannedStep
 from plait.pipelines.scheduling.trial import Trial
 from plait.pipelines.store import Store
@@ -26,6 +29,7 @@ from plait.pipelines.tokenization.codec import Codec
 from plait.pipelines.training.settings import Training
 
 OPEN, CLOSE, BETWEEN_SEGMENTS = "⟦", "⟧", "‖"
+_SCORED_ROWS = 16
 
 
 def step_to_peek_at(plan: Plan) -> PlannedStep:
@@ -37,10 +41,73 @@ def step_to_peek_at(plan: Plan) -> PlannedStep:
 
 
 def plan_for_data(plan: Plan, planned: PlannedStep) -> Plan:
-    """Only the steps that make its data."""
-    needed = {data := planned.inputs["data"], *plan.ancestors(data)}
+    """Only the steps that make its data and, for a benchmark's prompts, its model."""
+    wanted = [_examples_of(plan, planned)]
+    wanted += [planned.inputs["model"]] if isinstance(planned.step, QuestionStep) else []
+    needed = {name for last in wanted for name in (last, *plan.ancestors(last))}
     steps = {name: step for name, step in plan.steps.items() if name in needed}
     return replace(plan, steps=steps, types={name: plan.types[name] for name in steps})
+
+
+def _examples_of(plan: Plan, planned: PlannedStep) -> str:
+    """From before any step that only adds a model's scores to them, which could take hours."""
+    source = plan.steps[planned.inputs["data"]]
+    adds_scores = source.step.uses_backend and source.step.keeps_examples(plan.types[source.name])
+    return _examples_of(plan, source) if adds_scores else source.name
+
+
+def peek_at(
+    plan: Plan, planned: PlannedStep, done: Trial, store: Store, update: int
+) -> Peek | Questions:
+    """`done` has run `plan_for_data`."""
+    made = {name: store.verified(record) for name, record in done.records.items()}
+    data, step, seed = (
+        made[source := _examples_of(plan, planned)],
+        planned.step,
+        planned.setting.seed,
+    )
+    split = step.scored_split() or TRAIN
+    title = f"the first {split} examples of {planned.name}"
+    if isinstance(step, QuestionStep):
+        rows = list(read_rows(rows_file(data.path, split)))
+        prompter, prompts, separator = step.prompted(
+            made[planned.inputs["model"]], data, rows, seed
+        )
+        answers = [separator + step.right_answer(row) for row in rows]
+        return Questions(title, prompts, answers, prompter)
+    types = plan.retyped({name: artifact.type for name, artifact in made.items()})
+    context = getattr(step, "context", None)
+    context = context or getattr(types.get(planned.inputs.get("model", "")), "context", None)
+    if isinstance(step, Training):
+        examples = open_training(data, context, isolated=step.isolated)
+        batch = _training_batch(examples, step, seed, update)
+        title = f"update {update:,} of {planned.name}"
+    else:
+        examples = open_split(data, split, context=context, stride=getattr(step, "stride", None))
+        batch = examples.batch(range(min(len(examples), _SCORED_ROWS)))
+    return Peek(title, batch, data.type, _codec(plan, source, made))
+
+
+@dataclass(frozen=True)
+class Questions:
+    """A benchmark's prompts in full, with the right answer to each."""
+
+    title: str
+    prompts: Sequence[str]
+    answers: Sequence[str]
+    prompter: Prompter
+
+    def __len__(self) -> int:
+        return len(self.prompts)
+
+    def summary(self) -> str:
+        return self.title
+
+    def row(self, index: int, *, as_tokens: bool = False) -> Iterator[tuple[str, str]]:
+        [ids], codec = self.prompter.encode([self.prompts[index]]), self.prompter.codec
+        text = codec.decode(ids, skip_special_tokens=False)
+        text = " ".join(str(codec.pipeline.id_to_token(n)) for n in ids) if as_tokens else text
+        yield f"prompt ({len(ids):,} tokens)", f"{text}{OPEN}{self.answers[index]}{CLOSE}"
 
 
 @dataclass(frozen=True)
@@ -51,27 +118,6 @@ class Peek:
     batch: Batch
     data: Dataset
     codec: Codec | None
-
-    @staticmethod
-    def of(plan: Plan, planned: PlannedStep, done: Trial, store: Store, update: int) -> Peek:
-        """`done` has run `plan_for_data`."""
-        made = {name: store.verified(record) for name, record in done.records.items()}
-        types = plan.retyped({name: artifact.type for name, artifact in made.items()})
-        data, step = made[source := planned.inputs["data"]], planned.step
-        context = getattr(step, "context", None)
-        context = context or getattr(types.get(planned.inputs.get("model", "")), "context", None)
-        if isinstance(step, Training):
-            examples = open_training(data, context, isolated=step.isolated)
-            batch = _training_batch(examples, step, planned.setting.seed, update)
-            title = f"update {update:,} of {planned.name}"
-        else:
-            split = step.scored_split() or TRAIN
-            examples = open_split(
-                data, split, context=context, stride=getattr(step, "stride", None)
-            )
-            batch = examples.batch(range(min(len(examples), 16)))
-            title = f"the first {split} examples of {planned.name}"
-        return Peek(title, batch, data.type, _codec(plan, source, made))
 
     def __len__(self) -> int:
         return len(next(iter(self.batch.values())))

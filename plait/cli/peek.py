@@ -14,7 +14,15 @@ from plait.errors import InputError
 from plait.pipelines.context import Event, Note
 from plait.pipelines.data.types import IMAGE
 from plait.pipelines.planning.plan import compile_plan
-from plait.pipelines.reports.peek import CLOSE, OPEN, Peek, plan_for_data, step_to_peek_at
+from plait.pipelines.reports.peek import (
+    CLOSE,
+    OPEN,
+    Peek,
+    Questions,
+    peek_at,
+    plan_for_data,
+    step_to_peek_at,
+)
 from plait.pipelines.scheduling.trial import Observer, Trial
 from plait.services.launch import run_untracked
 from plait.terminal import say
@@ -45,7 +53,7 @@ def main(arguments: Sequence[str]) -> int:
     trial = Trial(plan_for_data(plan, planned))
     trial.observers.append(_Notes())
     with run_untracked(trial) as store:
-        peek = Peek.of(plan, planned, trial, store, args.update)
+        peek = peek_at(plan, planned, trial, store, args.update)
     if args.images:
         _write_images(peek, args.images)
 
@@ -55,7 +63,7 @@ def main(arguments: Sequence[str]) -> int:
         print(f"\nrow {index}")
         for name, text in peek.row(index, as_tokens=args.tokens):
             print(printable(_entry(name, text)))
-    if IMAGE in peek.batch and not args.images:
+    if isinstance(peek, Peek) and IMAGE in peek.batch and not args.images:
         print("\nTo see the images, add --images FILE.png.")
     return 0
 
@@ -78,10 +86,10 @@ class _Notes(Observer):
             say(printable(f"[{name}] {event.text}"), sys.stderr)
 
 
-def _write_images(peek: Peek, path: Path) -> None:
+def _write_images(peek: Peek | Questions, path: Path) -> None:
     from plait.pipelines.data.media.pixels import contact_sheet
 
-    if not (peek.data.media and peek.data.media.column == IMAGE):
+    if not (isinstance(peek, Peek) and peek.data.media and peek.data.media.column == IMAGE):
         raise InputError("the data has no images", place="--images", hint="leave it out")
     try:
         contact_sheet(peek.batch[IMAGE]).save(path, "PNG")

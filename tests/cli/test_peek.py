@@ -91,3 +91,14 @@ def test_images_are_written_as_they_were_augmented(peek, folder):
     assert re.search("label: ⟦(dark|light)⟧", peek(*images, "--images", "a.png"))
     peek(*images, "train.augment=null", "--images", "b.png")
     assert not np.array_equal(Image.open("a.png"), Image.open("b.png"))
+
+
+@pytest.mark.long
+def test_preferences_and_questions_are_shown_without_running_the_model(peek, folder):
+    save_twin(folder / "twin", "llama")
+    rows = [{"prompt": f"q{n}", "chosen": "yes", "rejected": "n", "choices": ["a", "b"], "label": 1} for n in range(4)]  # fmt: skip
+    (folder / "a.jsonl").write_text(jsonl(*rows))
+    source = ["model.source=twin", "data.path=a.jsonl"]
+    assert re.search(r"q\d⟦yes<.*q\d⟦n<\S+>⟧\n", peek("experiment=dpo", *source), re.DOTALL)
+    asked = peek("experiment=multiple_choice", *source, "multiple_choice.shots=1")
+    assert re.search(r"q\d b↵\s+↵\s+q0⟦ b⟧", asked)
