@@ -34,6 +34,11 @@ class StepResult:
     """Why it could not come from the cache."""
     error: str | None = None
 
+    @property
+    def in_words(self) -> str:
+        """Its state, for people. One that was only interrupted has no error."""
+        return "cut short" if self.state == "failed" and not self.error else self.state
+
 
 @dataclass
 class RunResult:

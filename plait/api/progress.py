@@ -49,7 +49,7 @@ class PlainLines(Observer):
 
     def on_state(self, trial: Trial, name: str) -> None:
         step = trial.result.steps[name]
-        self._say(name, f"{step.state} {_remark(step)}")
+        self._say(name, f"{step.in_words} {_remark(step)}")
 
     def on_event(self, trial: Trial, name: str, event: Event) -> None:
         if isinstance(event, Note):
@@ -123,7 +123,7 @@ class LiveTable(PlainLines):
                 detail.add_row(bar, Text(pace.words(), no_wrap=True))
             else:
                 detail.add_row(Text(_remark(step), "dim"))
-            table.add_row(Text(name), Text(step.state, _COLOURS.get(step.state, "dim")), detail)
+            table.add_row(Text(name), Text(step.in_words, _COLOURS.get(step.state, "dim")), detail)
         return table
 
 

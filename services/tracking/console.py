@@ -27,7 +27,7 @@ class ConsoleLog:
 
     def add_state(self, name: str, step: StepResult) -> None:
         remark = step.error or (step.reason if step.state == "running" else None)
-        self._add(name, f"{step.state}: {remark}" if remark else step.state)
+        self._add(name, f"{step.state}: {remark}" if remark else step.in_words)
 
     def add_event(self, name: str, event: Event) -> None:
         if isinstance(event, Note):

@@ -119,8 +119,8 @@ def test_a_job_saves_before_its_limit_is_requeued_and_ends_at_the_same_bits(
     assert job.returncode == 0 and out.endswith("COMPLETED\n"), out + err
     saved = re.search(r"saved update (\d+)", out)[1]
     assert "goes back into the queue" in out and f"going on from update {saved}" in out
-    first, last = (json.loads(Path(p).read_text()) for p in re.findall(r"result +(/.*)", out))
-    assert last["resumed_from"] == first["run_id"]
+    *_, before, last = (json.loads(Path(p).read_text()) for p in re.findall(r"result +(/.*)", out))
+    assert last["resumed_from"] == before["run_id"]
     alone = run_inline(*run, "store=alone").result.steps["train"].path
     weights = (Path(path, "model.safetensors") for path in (alone, last["steps"]["train"]["path"]))
     assert len({file.read_bytes() for file in weights}) == 1
