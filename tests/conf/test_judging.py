@@ -18,6 +18,7 @@ def _twin(folder):
     save_twin(folder / "twin", "gpt2", n_layer=1)
 
 
+@pytest.mark.long
 def test_another_beta_reruns_only_dpo_and_what_follows_it():
     overrides = ["experiment=post_training", *SUMS, *SHORT, "sft.steps=2", "bench.milestones=[1]"]
     first = run_inline(*overrides)
