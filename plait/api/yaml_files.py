@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 
 import yaml
@@ -35,8 +36,14 @@ class UserFiles(FileConfigSource):
             config=load_yaml(text, path),
             path=f"file://{self.path}",
             provider=self.provider,
-            header=self._get_header_dict(text),
+            header=self._get_header_dict(_package_line(text)),
         )
+
+
+def _package_line(text: str) -> str:
+    """Hydra would not see it after another comment, such as one with the file's name."""
+    comments = takewhile(lambda line: line[:1] in ("", "#"), map(str.strip, text.splitlines()))
+    return next((line for line in comments if line.lstrip("# \t").startswith("@package")), "")
 
 
 def read_text(path: Path) -> str:

@@ -81,7 +81,7 @@ def test_a_users_file_in_another_encoding_is_refused(folder, capsys, encoding):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_users_file_reads_the_same_however_it_was_saved(folder, capsys, encoding):
-    text = "# @package _global_\r\nname: café\r\noptimizer:\r\n  lr: 1e-4\r\n"
+    text = "# Mine.\r\n# @package _global_\r\nname: café\r\noptimizer:\r\n  lr: 1e-4\r\n"
     write_experiment(folder, text.encode(encoding))
     assert main(["run", "experiment=mine", "--cfg", "job"]) == 0
     printed = capsys.readouterr().out
