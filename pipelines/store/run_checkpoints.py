@@ -28,7 +28,10 @@ def checkpoint_of(run_id: str, training: StepResult, which: str) -> Path:
         raise InputError(f"run {run_id} has no checkpoints in the store", hint=hint)
     if which == BEST:
         if not (folder := fetch(f"{held[max(held)]}/{BEST}")).is_dir():
-            raise InputError(f"run {run_id} has no best checkpoint, since it never validated")
+            raise InputError(
+                f"run {run_id} has no best checkpoint, since it never validated",
+                hint="leave out @best for its final model, or train with train.eval_every set",
+            )
         return folder
     if (update := max(held) if which == "last" else int(which)) not in held:
         raise InputError(
