@@ -259,7 +259,7 @@ def torch_traits(
         process_group_class="plait.backends.torch.distributed:TorchProcessGroup",
         host_memory=True,
         runs_modules=True,
-        compile_break_even=2e8,  # docs/performance.md has where both of these come from.
+        compile_break_even=2e8,  # docs/tuning.md has where both of these come from.
         kernels=(*preferred, *_KERNELS, *_kernels_costed_for(name), _SLIDING_WINDOW),
         missing_for=dict.fromkeys(("uint16", "uint32", "uint64"), _SIGNED_OR_BYTES_ONLY),
         eager_only=_reads_on_the_host,
