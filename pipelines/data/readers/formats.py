@@ -73,6 +73,8 @@ def format_of(file: DataFile, reading: Reading) -> Format:
                 hint="unpack it, or save it as text, CSV, JSON Lines or Parquet",
             )
     format = FORMATS.get(suffix, "text")
+    if format == "conll" and "text" in reading.wanted:  # A text is one line's, and no sentence.
+        return "tsv"
     if format != "text" or not reading.wanted:
         return format
     if reading.wanted.get("words") in ("words", 0):  # CoNLL-2003 itself comes as train.txt.
