@@ -42,7 +42,7 @@ class Launch:
             with suppress(psutil.Error):
                 found.append(("".join(process.cmdline()).strip(), process))
         ranks = [process for title, process in found if title.startswith("ray::RayTrainWorker")]
-        return ranks or [process for title, process in found if title == "ray::train"]
+        return ranks or [process for title, process in found if title.endswith(": train")]
 
     def checkpoints(self, pattern: str) -> set[Path]:
         return set(self.folder.glob(f"home/store/checkpoints/*/{pattern}"))

@@ -129,6 +129,9 @@ class RunFinder:
     def _find(self, reference: str) -> tuple[RunIndex | LoggedRuns, str] | None:
         for index in self._indexes():
             runs = sorted(index.matching(reference), key=lambda run: -(run.started or 0))
+            # One that was cut short gives its name up to the run that went on from it.
+            resumed = {run.resumed_from for run in runs}
+            runs = [run for run in runs if run.status == "finished" or run.run_id not in resumed]
             if reference == LAST:  # On a shared server, the newest of all may be anyone's.
                 runs = [run for run in runs if run.user in (None, current_user())]
             elif len(runs) > 1:

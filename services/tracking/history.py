@@ -77,7 +77,7 @@ class LoggedRuns:
         status: Any = tags.get("plait.status", info.status.lower())
         summary = RunResult(status, info.run_id, metrics)
         summary.name, summary.started = info.run_name, info.start_time / 1000
-        summary.user = tags.get("mlflow.user")
+        summary.user, summary.resumed_from = tags.get("mlflow.user"), tags.get("plait.resumed_from")
         return summary
 
     @mlflow_settings()

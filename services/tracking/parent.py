@@ -58,12 +58,18 @@ class ParentRun:
             client.log_batch(run, [best], tags={"plait.best": ranking[0].settings})
 
     def _log_best(self, client: BufferedClient) -> None:
-        """The best setting's first seed. The luckiest one's score would flatter it."""
-        name, ranked = self._sweep.plan.manifest.tracking.register_as, self._sweep.ranked()
-        if ranked and ranked[0][0].finished:
-            _, trials = ranked[0]
-            trial = next(trial for trial in trials if trial.result.status == "finished")
+        """Of the best setting, the trial that scored best is logged. But its first seed is the one
+        to register, since the luckiest one's score would flatter it."""
+        sweep, ranked = self._sweep, self._sweep.ranked()
+        if not (ranked and ranked[0][0].finished):
+            return
+        metric, sign = sweep.metric, 1 if sweep.minimised else -1
+        trials = [trial for trial in ranked[0][1] if trial.result.status == "finished"]
+        scored = [trial for trial in trials if metric in trial.result.metrics] or trials[:1]
+        best = min(scored, key=lambda trial: sign * trial.result.metrics.get(metric, 0))
+        name = sweep.plan.manifest.tracking.register_as
+        for trial in dict.fromkeys([best, trials[0]] if name else [best]):
             if (product := Product.of(trial)) and is_logged(product) and trial.result.run_id:
                 log_model(client, trial.result.run_id, product)
-                if name:
+                if name and trial is trials[0]:
                     register(client, trial.result.run_id, product, name)

@@ -45,6 +45,14 @@ def test_an_ambiguous_one_lists_the_candidates(indexed, reference):
         App().compose(["experiment=evaluate_lm", f"model.source={reference}"])
 
 
+def test_a_resumed_run_takes_over_the_name_and_last_is_the_users_own(indexed):
+    first, second = "d" * 32, "e" * 32
+    RunResult("killed", first, name="long", started=4).save(store_at())
+    RunResult("finished", second, name="long", started=5, resumed_from=first).save(store_at())
+    RunResult("finished", "f" * 32, started=6, user="a colleague").save(store_at())
+    assert RunFinder().model("long") == RunFinder().model("last") == second
+
+
 def test_a_run_does_not_take_the_place_of_the_hub_model_that_it_is_named_for(
     indexed, folder, monkeypatch
 ):
