@@ -61,7 +61,7 @@ def test_each_signal_saves_and_the_run_ends_at_the_same_bits(project, start_plai
 def test_a_worker_that_is_told_to_end_saves_and_is_started_again(project, start_plait):
     until_it_trains(process := start_plait("run", *LONG, "cluster.retries=0"))
     ours = psutil.Process(process.pid).children(recursive=True)
-    (worker,) = (each for each in ours if "".join(each.cmdline()).strip() == "ray::train")
+    (worker,) = (each for each in ours if " ".join(each.cmdline()).strip().endswith(": train"))
     worker.terminate()
     out, err = process.communicate()
     assert process.returncode == 0, err

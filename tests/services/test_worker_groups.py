@@ -47,7 +47,7 @@ def kill_launcher(project, trapped):
     """The task that called Ray Train, found among the processes of this test's own Ray."""
     ours = psutil.Process().children(recursive=True)
     titles = {p: "".join(p.as_dict(["cmdline"])["cmdline"] or ()) for p in ours if p.is_running()}
-    (launcher,) = (p for p, title in titles.items() if title.strip() == "ray::train")
+    (launcher,) = (p for p, title in titles.items() if title.strip().endswith(": train"))
     launcher.kill()
 
 
