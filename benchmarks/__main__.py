@@ -14,6 +14,7 @@ ROWS = {
     "defaults": "training",
     "small": "training",
     "wide": "training",
+    "busy": "training",
     "profile": "update",
     "whole": "commands",
     "sweep": "commands",

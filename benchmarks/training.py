@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import shutil
+import subprocess
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 
 from benchmarks.peers.recipe import SHAPES
 from benchmarks.timing import Bench
 from benchmarks.update import matmul_rate
+from plait.services.environment import environment
 
 Figures = dict[str, float]
 _STEPS = {"small": 200, "wide": 12}
@@ -22,6 +25,22 @@ def defaults(bench: Bench) -> None:
             "eager PyTorch": partial(peer, bench, shape, steps, "torch_loop"),
         }
         race(bench, f"Training the {shape} model, {steps} updates", contenders)
+
+
+def busy(bench: Bench) -> None:
+    """A tiny model while another program takes a core, against OpenMP's own default."""
+    tiny = ("model.layers=1", "model.width=32", "model.context=16", "cluster=none")
+
+    def run(**variables: str) -> Figures:
+        with environment(variables):
+            return plait(bench, "small", 60, *tiny)
+
+    contenders = {"Plait": run, "OpenMP's default": partial(run, GOMP_SPINCOUNT="300000")}
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as hog:
+        try:
+            race(bench, "Training a tiny model beside a busy core", contenders)
+        finally:
+            hog.kill()
 
 
 def small(bench: Bench) -> None:
