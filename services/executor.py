@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -85,7 +86,7 @@ class RayExecutor(ExitStack):
             deliver(attempt.key, news)
 
     def _connect(self) -> None:
-        private = cluster.is_private(self._settings)
+        private, folder = cluster.is_private(self._settings), os.getcwd()
         self.enter_context(cluster.connected(self._settings))
         from plait.services.dispatch import Dispatcher
         from plait.services.nodes import prepare_nodes
@@ -93,7 +94,8 @@ class RayExecutor(ExitStack):
         from plait.services.queueing import SharedQueue, StepQueue
 
         self._placement = Placement(private=private)
-        self._dispatcher = Dispatcher(prepare_nodes(self._plans, self._store, self._placement))
+        runtime = prepare_nodes(self._plans, self._store, self._placement, folder)
+        self._dispatcher = Dispatcher(runtime)
         self.callback(self._dispatcher.close)
         queueing = self._placement, self._settings.max_concurrent, self._tell
         self._queue = StepQueue(*queueing) if private else SharedQueue(*queueing, self._owner())

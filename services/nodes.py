@@ -37,16 +37,17 @@ Files = Mapping[Path, tuple[int, str]]
 R = TypeVar("R")
 
 
-def prepare_nodes(plans: Sequence[Plan], store: Store, placement: Placement) -> RuntimeEnvironment:
+def prepare_nodes(
+    plans: Sequence[Plan], store: Store, placement: Placement, folder: str
+) -> RuntimeEnvironment:
     """The environment of the launch's workers. It raises if the cluster cannot run every step."""
-    folder = os.getcwd()
-    # Each node has its own copy of a job's working directory.
-    own_home = os.path.relpath(home()) if is_temporary(home()) else str(home())
-    variables = {"PLAIT_HOME": own_home, "PLAIT_STORE": store.location}
     if is_temporary(folder):
         # Each node unpacks a job's files anew, and on a shared disk that replaces the driver's.
         _on_every_node(placement, lambda node: os.getpid)
         os.chdir(folder)
+    # Each node has its own copy of a job's working directory.
+    own_home = os.path.relpath(home()) if is_temporary(home()) else str(home())
+    variables = {"PLAIT_HOME": own_home, "PLAIT_STORE": store.location}
     large = LargeInputs.of_job(plans, store)
     credentials = known_in(str([plan.source.values for plan in plans]))
     paths, code = tuple(sys.path), plans[0].code
