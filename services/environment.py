@@ -25,15 +25,6 @@ def unless_set(defaults: Mapping[str, str]) -> dict[str, str]:
     return {name: os.environ.get(name, value) for name, value in defaults.items()}
 
 
-def brief_spinning() -> dict[str, str]:
-    """For PyTorch's OpenMP threads, which read it as they are loaded.
-
-    By default one that waits spins 300,000 times before it sleeps. On a busy machine it then holds
-    the very core that the others need. Never spinning would cost a quiet machine a third.
-    """
-    return {} if "OMP_WAIT_POLICY" in os.environ else unless_set({"GOMP_SPINCOUNT": "5000"})
-
-
 @contextmanager
 def log_level(name: str, level: int | str) -> Iterator[None]:
     logger = logging.getLogger(name)

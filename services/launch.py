@@ -24,7 +24,7 @@ from plait.pipelines.store.home import private_folder, writable_home
 from plait.pipelines.store.launches import attending
 from plait.pipelines.store.volume import StoreError
 from plait.services import cluster
-from plait.services.environment import brief_spinning, environment
+from plait.services.environment import environment
 from plait.services.executor import RayExecutor
 from plait.services.gpu_sharing import GpuSharing
 from plait.services.jobs.status import JobStatus
@@ -116,7 +116,7 @@ class Launch(ExitStack):
                 if declaration(plans[0].manifest.objective.metric).scores_data:
                     executor = GpuSharing(executor, plans[0].manifest.cluster.max_concurrent)
             else:
-                opening.enter_context(environment(compile_caches() | brief_spinning()))
+                opening.enter_context(environment(compile_caches()))
                 executor = InProcessExecutor(plans)
             if is_temporary("."):
                 print(f"store     {store.location}\ntracking  {redact(uri)}", flush=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from plait.errors import InputError
 from plait.pipelines.planning.plan import PlannedStep
 from plait.pipelines.store.home import OWNER_ONLY, home, private_folder, writable_home
-from plait.services.environment import brief_spinning, unless_set
+from plait.services.environment import unless_set
 
 # By default glibc gives each update's tensors back to the system, and faults them in again.
 KEEP_FREED_MEMORY = {
@@ -29,7 +29,7 @@ def starting_variables(planned: PlannedStep) -> dict[str, str]:
     sharded = planned.step.team_size() > 1 and getattr(planned.step, "strategy", "") == "fsdp"
     malloc = _WHEN_SHARDED if sharded else KEEP_FREED_MEMORY
     # Each step sets its own threads. With none set, Ray would call `torch.set_num_threads`.
-    return {**unless_set(malloc), **brief_spinning(), "OMP_NUM_THREADS": "1"}
+    return {**unless_set(malloc), "OMP_NUM_THREADS": "1"}
 
 
 def compile_caches() -> dict[str, str]:

@@ -6,12 +6,10 @@ import atexit
 import errno
 import gc
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 
 from plait.errors import InputError, PlaitError, suggest
-from plait.services.environment import brief_spinning
 from plait.terminal import say
 
 COMMANDS = {
@@ -39,7 +37,6 @@ _ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 def main(arguments: Sequence[str] | None = None) -> int:
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # Python would spend a second collecting them as it exits.
-    os.environ.update(brief_spinning())
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         if command in ("-h", "--help", "help"):
