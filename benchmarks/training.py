@@ -33,10 +33,12 @@ def busy(bench: Bench) -> None:
 
     def run(**variables: str) -> Figures:
         with environment(variables):
-            return plait(bench, "small", 60, *tiny)
+            return plait(bench, "small", 500, *tiny)
 
     contenders = {"Plait": run, "OpenMP's default": partial(run, GOMP_SPINCOUNT="300000")}
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as hog:
+    with subprocess.Popen(
+        [sys.executable, "-c", "while True: pass"], start_new_session=True
+    ) as hog:
         try:
             race(bench, "Training a tiny model beside a busy core", contenders)
         finally:

@@ -20,6 +20,7 @@ from plait.backends.torch.internals import use_threads
 from plait.backends.torch.learner import TorchLearner
 from plait.backends.torch.modules import LOWERINGS
 from plait.backends.torch.primitives import torch_dtype
+from plait.backends.torch.spinning import stop_spinning_when_busy
 from plait.backends.traits import Traits
 from plait.ops.graph import Graph
 from plait.ops.lazy import Weight
@@ -41,6 +42,8 @@ class TorchBackend(Backend):
             self.device = torch.cuda.get_device_name()
             # Left alone, cuDNN would round a float32 convolution's inputs to TF32.
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = traits.tf32
+        else:
+            stop_spinning_when_busy(torch.get_num_threads())
 
     def place(self, array: NDArray[Any], dtype: str | None = None) -> Tensor:
         copy = np.array(array, order="C")

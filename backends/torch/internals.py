@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ def use_threads(count: int) -> None:
     if count == torch.get_num_threads():
         return
     try:
-        library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
+        library = _library()
         library.mkl_serv_set_num_threads(count)
         library.MKL_Set_Num_Threads_Local(0)  # This thread follows the process again.
         library.omp_set_num_threads(library.MKL_Get_Max_Threads())
@@ -74,3 +75,13 @@ def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
     """Whether it is in `state_dict`, whose hooks may have renamed it."""
     path, _, key = buffer.rpartition(".")
     return key not in module.get_submodule(path)._non_persistent_buffers_set
+
+
+def start_idle_team(size: int) -> None:
+    """Give the calling thread that many of OpenMP's, which do nothing."""
+    with suppress(OSError, AttributeError):  # A build with another runtime.
+        _library().GOMP_parallel(ctypes.CDLL(None).getpid, None, size, 0)
+
+
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))

@@ -13,7 +13,7 @@ from tests.cluster import ROOT, kill_tree
 from tests.launching import TINY, wait_for
 from tests.servers import program
 
-HOST = "10.77.0.1"
+HOST, WORKER = "10.77.0.1", "10.77.0.2"
 HELD = """
 import os, pathlib, time
 from plait.pipelines.training.loop import Loop
@@ -41,7 +41,8 @@ def test_a_node_without_a_token_does_not_start(folder, monkeypatch, capsys):
 @pytest.fixture
 def start(project):
     """Starts `plait` inside the namespace. Its output goes to the file `log`."""
-    setup = f"{program('ip')} link set lo up && ip address add {HOST}/32 dev lo && echo && cat"
+    addresses = " && ".join(f"ip address add {each}/32 dev lo" for each in (HOST, WORKER))
+    setup = f"{program('ip')} link set lo up && {addresses} && echo && cat"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     started = [subprocess.Popen([program("unshare"), "--net", "sh", "-c", setup], **pipes)]
     if not started[0].stdout.readline():
@@ -70,11 +71,11 @@ def test_a_worker_that_gets_sigterm_lets_its_training_go_on_at_another(project, 
         return words in Path(log).read_text()
 
     (project / "held.py").write_text(HELD)
-    own = [f"--node-ip-address={HOST}", "--object-store-memory=100000000"]
-    head = start("head", "cluster", "start", "--num-cpus=0", *own)
+    small = "--object-store-memory=100000000"
+    head = start("head", "cluster", "start", "--num-cpus=0", f"--node-ip-address={HOST}", small)
     wait_for(lambda: said("head", "block forever", head), 600)
     assert (project / ".ray/auth_token").stat().st_mode & 0o777 == 0o600
-    join = ["cluster", "join", f"{HOST}:6379", "--num-cpus=1", *own]
+    join = ["cluster", "join", f"{HOST}:6379", "--num-cpus=1", f"--node-ip-address={WORKER}", small]
     first = start("first", *join, NODE="first")
     wait_for(lambda: said("first", "block forever", first), 600)
 
@@ -83,7 +84,7 @@ def test_a_worker_that_gets_sigterm_lets_its_training_go_on_at_another(project, 
     job = start("job", *submit, "train.eval_every=0")
     wait_for(lambda: said("job", "[train] 1/500", job), 600)
     first.terminate()
-    first.wait()
+    first.wait(300)
     start("second", *join)
     assert job.wait() == 0, Path("job").read_text()
     resumed = re.search(r"going on from update (\d+)", Path("job").read_text())
