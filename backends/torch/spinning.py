@@ -19,7 +19,7 @@ from pathlib import Path
 from plait.backends.torch.internals import start_idle_team
 
 _STATISTICS = Path("/proc/stat")
-_SECONDS_BETWEEN_LOOKS, _CALM_LOOKS = 0.25, 4
+_SECONDS_BETWEEN_LOOKS = 0.5
 _TOLERATED_CORES = 0.4
 """How much of the threads' cores other programs may use. Ray and the driver take a little."""
 
@@ -30,10 +30,11 @@ class _Watcher(threading.Thread):
     threads = 1
 
     def run(self) -> None:
+        """It takes two looks in a row to change, so that a write to MLflow does not count."""
         while True:
-            if self._is_busy():
+            if self._is_busy() and self._is_busy():
                 with _idle_team():
-                    while any(self._is_busy() for _ in range(_CALM_LOOKS)):
+                    while self._is_busy() or self._is_busy():
                         pass
 
     def _is_busy(self) -> bool:
