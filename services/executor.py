@@ -57,7 +57,7 @@ class RayExecutor(ExitStack):
                 raise
 
     def submit(self, task: Task, concurrent_steps: int) -> None:
-        sharers = self._queue.sharers(concurrent_steps)
+        sharers = self._queue.sharers(task, concurrent_steps)
         request = request_for(task.planned, self._placement.resources_for(task.planned), sharers)
         self._queue.add(Attempt(task, sharers, request, request["CPU"]))
 

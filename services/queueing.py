@@ -7,7 +7,11 @@ import uuid
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
+import ray
+
 from plait.pipelines.context import Note, Waiting
+from plait.pipelines.scheduling.execution import Task
+from plait.pipelines.scheduling.unfinished import begun_by
 from plait.services import ray_internals
 from plait.services.attempts import Attempt
 from plait.services.fair_share import Claim, Contention, added
@@ -17,7 +21,7 @@ from plait.services.resources import in_words, request_for, room_for, shortfall
 GIVE_WAY_SECONDS = 30
 """How long a launch waits before another interrupts a training for it."""
 _QUIET_SECONDS = 2
-_STALE_SECONDS, _FORGOTTEN_SECONDS = 60, 3600
+_STALE_SECONDS = 60
 
 Tell = Callable[[str, Note], None]
 
@@ -31,7 +35,7 @@ class StepQueue:
         self.giving_way: set[str] = set()
         """The keys of the trainings that are asked to save, and to queue again."""
 
-    def sharers(self, concurrent_steps: int) -> int:
+    def sharers(self, task: Task, concurrent_steps: int) -> int:
         """Among how many steps the CPUs are to be divided."""
         return min(concurrent_steps, self._most or concurrent_steps)
 
@@ -83,14 +87,18 @@ class SharedQueue(StepQueue):
 
     def __init__(self, placement: Placement, most: int | None, tell: Tell, owner: str) -> None:
         super().__init__(placement, most, tell)
-        self._id, self._claim = uuid.uuid4().hex, Claim(owner=owner)
+        self._id = f"{ray.get_runtime_context().get_job_id()}-{uuid.uuid4().hex}"
+        self._claim = Claim(owner=owner)
         self._queued_at: dict[str, float] = {}
         self._said: dict[str, frozenset[str]] = {}
         self._gave_way = 0.0
         self._look()
 
-    def sharers(self, concurrent_steps: int) -> int:
+    def sharers(self, task: Task, concurrent_steps: int) -> int:
+        """A training that goes on needs the threads that it had, to reach the same bits."""
         self._look()
+        if self._others and task.planned.step.resumes() and begun_by(task.store, task.key.digest):
+            return concurrent_steps
         return concurrent_steps * (1 + len(self._others))
 
     def add(self, attempt: Attempt) -> None:
@@ -121,7 +129,8 @@ class SharedQueue(StepQueue):
         self._others: list[Claim] = []
         for id, text in ray_internals.claims().items():
             claim = Claim.model_validate_json(text)
-            if (age := time.time() - claim.written) > _FORGOTTEN_SECONDS:
+            age = time.time() - claim.written
+            if age > _QUIET_SECONDS and not ray_internals.driver_lives(id.partition("-")[0]):
                 ray_internals.post_claim(id, None)  # Its driver was killed.
             elif id != self._id and age < _STALE_SECONDS:
                 self._others.append(claim)

@@ -70,6 +70,10 @@ def free_resources() -> dict[str, dict[str, float]]:
     return state.available_resources_per_node()
 
 
+def driver_lives(job_id: str) -> bool:
+    return any(job["JobID"] == job_id and not job["IsDead"] for job in state.job_table())
+
+
 def claims() -> dict[str, bytes]:
     keys = internal_kv._internal_kv_list("", **_CLAIMS)
     found = {key.decode(): internal_kv._internal_kv_get(key, **_CLAIMS) for key in keys}
