@@ -39,7 +39,8 @@ def differences(theirs: Mapping[str, object], ours: Mapping[str, object], who: s
 def requirement() -> str:
     """For pip: Plait from wherever it came from here. The name alone could be another's package."""
     origin = Path(__file__).parents[2].as_uri()
-    if version_of("plait"):
+    # A checkout's own egg-info has no installer, and does not say where it came from.
+    if version_of("plait") and metadata.distribution("plait").read_text("INSTALLER"):
         if not (direct := metadata.distribution("plait").read_text("direct_url.json")):
             return f"plait=={version_of('plait')}"
         fields = json.loads(direct)

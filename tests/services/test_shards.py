@@ -98,7 +98,7 @@ def test_a_slow_shard_is_waited_for_and_one_without_a_cpu_is_not(cluster, monkey
             return SimpleNamespace(declarations=())
 
     def results(seconds):
-        done = shards.offload(Spec(None, 1, "", b"", None), notes.append, nap, seconds)
+        done = shards.offload(Spec(None, 1, "", b"", None, None), notes.append, nap, seconds)
         return [each and each.result for each in done]
 
     notes = []
