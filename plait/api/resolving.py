@@ -54,8 +54,10 @@ def resolved(config: DictConfig, overrides: Sequence[str], runs: RunReferences) 
         if key in ("experiment", "pipeline"):
             hint = f"a file in conf/{key} must begin with the line `# @package _global_`"
         raise InputError("unknown key", place=key, hint=hint)
+    # Checkpoints take their default milestones from `bench`, whether or not a step scores any.
+    idle = frozenset(raw) - _sections_in_use(raw, but_for="${bench.milestones}")
     for override in overrides:
-        _refuse_lost(override, unused)
+        _refuse_lost(override, idle)
         _refuse_unknown_step(override, raw.get("steps"))
     values: Any = {
         key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
@@ -88,13 +90,13 @@ def _refuse_anothers_targets(values: dict[str, Any], overrides: Sequence[str]) -
         )
 
 
-def _sections_in_use(raw: dict[str, Any]) -> set[str]:
+def _sections_in_use(raw: dict[str, Any], but_for: str = "") -> set[str]:
     used: set[str] = set()
     pending = list(Manifest.model_fields)
     while pending:
         if (key := pending.pop()) in raw and key not in used:
             used.add(key)
-            pending += _REFERENCE.findall(json.dumps(raw[key], default=str))
+            pending += _REFERENCE.findall(json.dumps(raw[key], default=str).replace(but_for, ""))
     return used
 
 

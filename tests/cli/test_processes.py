@@ -92,7 +92,7 @@ def test_a_run_is_quiet_private_and_tidy_and_its_rerun_starts_no_ray(
             process.wait(0.5)
     out, err = process.communicate()
     assert (process.returncode, err) == (0, "")
-    assert all(line.startswith("[") for line in out.split("\n\n")[0].splitlines())
+    assert all(line.startswith(("[", "view it  ")) for line in out.split("\n\n")[0].splitlines())
     assert "tokens/s" in out
     assert "validation/perplexity" in out
     assert "plait ui" in out

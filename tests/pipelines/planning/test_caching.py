@@ -107,7 +107,7 @@ def versions_major_minor(version):
         ("pipelines/tasks/classify.py", "mode: last", "mode: mean", TOPICS, "model"),
         ("ops/catalogue/activation.py", "def gelu(", "def gelu(x: Value, *, approximate: object = None) -> Value:\n    return x\n\n\ndef _gelu(", TINY, "model"),
         ("ops/update.py", "1e-6", "1e-5", TINY, "train"),
-        ("pipelines/evaluation/bench.py", "    uses_backend = True\n", "    uses_backend = True\n    version = 99\n", TINY, "bench"),
+        ("pipelines/evaluation/bench.py", "    def check(", "    version = 99\n\n    def check(", TINY, "bench"),
     ],
     ids=["template", "op", "optimizer", "version"],
 )  # fmt: skip

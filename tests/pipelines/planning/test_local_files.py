@@ -96,7 +96,9 @@ def test_a_job_is_sent_what_it_reads_and_what_is_included(folder):
     overrides = ["data=mine", "optimizer=mine", "generate.prompts=[diary.txt]"]
     app = App("other")
     plan = compile_plan(app.compose(overrides))
-    sent = package.gather([plan], app.files(overrides), "other", ["extra", "extra/client.pem"])
+    sent = package.gather(
+        [plan], app.files(overrides), app.other_folders, ["extra", "extra/client.pem"], {}
+    )
     assert set(map(str, sent.files)) == {
         *("conf/data/mine.yaml", f"{package.CONFIG_DIR}/optimizer/mine.yaml", "data/a.txt"),
         *("extra/b.txt", "extra/client.pem"),
