@@ -170,6 +170,7 @@ def status_line(port):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_private_ray_restores_settings_keeps_to_itself_and_dies_with_its_driver(tmp_path, proxy):
     address, requests = proxy
     marked = Marked()

@@ -25,6 +25,7 @@ DATA = {"hawkes": ["data.rows=20", "data.spec.horizon=3"], "llama": ["data.path=
 
 
 @pytest.mark.parametrize("experiment", FIRST)
+@pytest.mark.long
 def test_an_experiment_starts_from_the_source_and_not_its_own_sizes(folder, experiment):
     common = [f"experiment={experiment}", *SHORT, *DATA.get(experiment, ["data.limit=40"])]
     if experiment == "diffusion":

@@ -30,6 +30,7 @@ def losses(mlflow, run_id):
     return sorted((m.step, m.value) for m in mlflow.get_metric_history(run_id, "train/loss"))
 
 
+@pytest.mark.long
 def test_a_driver_killed_twice_inside_a_checkpoint_ends_with_the_same_bits(
     joined, project, mlflow, start_plait
 ):

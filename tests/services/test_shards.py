@@ -88,6 +88,7 @@ def test_a_death_costs_one_shard_and_a_new_file_only_itself(cluster, project, mo
     assert not store.volume.sizes("shards")
 
 
+@pytest.mark.long
 def test_a_slow_shard_is_waited_for_and_one_without_a_cpu_is_not(cluster, monkeypatch):
     def nap(seconds):
         time.sleep(seconds)

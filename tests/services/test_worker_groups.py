@@ -122,10 +122,11 @@ def test_two_trials_of_two_workers_take_turns_on_two_cpus(mlflow, undisturbed):
                 (0, 8, "update"): kill_launcher,
             },
         ),
-        pytest.param("xla", {(1, 8, "update"): kill_worker}, marks=pytest.mark.long),
+        ("xla", {(1, 8, "update"): kill_worker}),
     ],
     ids=["cpu", "xla"],
 )
+@pytest.mark.long
 def test_a_worker_group_recovers_from_kills_to_the_same_bits(
     project, mlflow, undisturbed, backend, faults
 ):
@@ -192,6 +193,7 @@ class Severed(plait.Step):
 """
 
 
+@pytest.mark.long
 def test_a_lost_peers_error_keeps_its_last_line(project):
     write_pipeline(project, "severed", SEVERED, "test.severed")
     with pytest.raises(StepError, match=r"(?s)died 1 time\(s\): NCCL error.*the cable is out"):

@@ -92,6 +92,7 @@ def test_editing_a_metric_scores_again_and_does_not_train_again(folder):
     assert states(EXAMPLE.replace("np.median", "np.mean")) == ("cached", "ran")
 
 
+@pytest.mark.long
 def test_a_metric_typed_in_a_notebook_reaches_a_ray_worker(project, ray_cluster):
     for reported in (3, 4):
         cell = f"lambda self, values: {reported}"

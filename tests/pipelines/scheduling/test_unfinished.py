@@ -75,6 +75,7 @@ def test_the_same_training_goes_on_to_the_same_bits(killed, monkeypatch):
         "+optimizer.groups.head={match: head, lr: 0.5}",
     ],
 )
+@pytest.mark.long
 def test_another_manifest_never_takes_the_checkpoint(killed, monkeypatch, change):
     killed()
     upgrade_torch(monkeypatch)

@@ -63,6 +63,7 @@ def failing(owner, method, when, run):
     return trial
 
 
+@pytest.mark.long
 def test_another_machine_fetches_a_kept_checkpoint_only_when_it_is_named(store, move):
     trial = run_inline(*TRAINING, f"store={store.location}")
     expected = weights(run_inline(*TRAINING, "train.steps=8", "train.schedule.steps=10"))

@@ -105,6 +105,7 @@ def test_an_own_head_on_an_encoder_is_trained_scored_and_served(reviews, mlflow)
         assert probabilities == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.long
 def test_an_edit_to_a_task_reruns_what_it_bears_on(reviews):
     save_twin(reviews / "twin", "distilbert", transformers.AutoModelForMaskedLM)
     first, module = run_inline(*REGRESS, *QUICK), reviews / "my_regression.py"

@@ -107,6 +107,7 @@ def test_bpe_samples_evenly_and_says_so(steps):
         *((name, "tokenizer.json") for name in (GPT2, SMOL, "FacebookAI/roberta-base")),
     ],
 )
+@pytest.mark.long
 def test_hub_tokenizers_agree_with_transformers(steps, pretrained, tmp_path, name, hidden):
     from transformers import AutoTokenizer
 

@@ -74,6 +74,7 @@ def assert_same_training(found, expected):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="compiling for the host needs g++")
+@pytest.mark.long
 def test_a_compiled_gpt_trains_as_an_eager_one(project, trained_apart):
     gpt = [*TINY, "model.layers=2", "model.dropout=0.1", "optimizer.lr=0.01"]
     cache = project / "inductor"
@@ -84,6 +85,7 @@ def test_a_compiled_gpt_trains_as_an_eager_one(project, trained_apart):
     assert_same_training(compiled, run_inline(*gpt, "train.compile=false").result.to_json())
 
 
+@pytest.mark.long
 def test_xla_with_its_optimiser_on_trains_as_pytorch_does(trained_apart):
     """conftest.py turns the optimiser off for every other test."""
     host("xla")

@@ -310,6 +310,7 @@ def test_two_workers_see_the_batches_of_a_mixture_that_one_does(pools, folder):
     assert two["bench"].metrics == pytest.approx(one["bench"].metrics, rel=1e-5)
 
 
+@pytest.mark.long
 def test_a_checkpoint_of_two_workers_goes_on_at_three_and_then_at_one(pools, folder):
     whole = [*UNEVEN, "train.schedule.steps=10"]
     expected = trained(folder, run(None, *whole))

@@ -40,6 +40,7 @@ def bundled(*overrides):
     return code.imports, set(code.files)
 
 
+@pytest.mark.long
 def test_only_what_the_graph_needs_is_logged_and_it_is_enough(write, mlflow, tmp_path_factory):
     write(
         {

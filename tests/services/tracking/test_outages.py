@@ -49,6 +49,7 @@ def continuation(uri):
     return model.predict(model.input_example, {"max_tokens": 4})
 
 
+@pytest.mark.long
 def test_nothing_is_lost_to_408_429_or_5xx(proxy, mlflow):
     answers, asked = [408, 429, 500, 502, 503, 504, 507], Counter()
 
@@ -123,6 +124,7 @@ def test_weights_may_take_longer_than_other_calls(proxy, monkeypatch):
     assert len(uploads) == 1 and continuation(f"runs:/{run}/model")
 
 
+@pytest.mark.long
 def test_each_model_stands_alone_and_one_that_points_to_another_still_loads(proxy, server, mlflow):
     def files(run):
         (output,) = mlflow.get_run(run).outputs.model_outputs
