@@ -1,6 +1,5 @@
 """What PyTorch really computes, saves and allocates when it runs a lowered graph eagerly."""
 
-import math
 import weakref
 from functools import partial
 from itertools import accumulate
@@ -27,7 +26,6 @@ _UNCOUNTED = {
     aten._scaled_dot_product_flash_attention_for_cpu_backward: (
         lambda grad, q, k, v, *_, **__: flop_counter.sdpa_backward_flop_count(grad, q, k, v)
     ),
-    torch.ops.plait.onednn_linear: lambda x, weight, *_, **__: 2 * math.prod(x) * weight[0],
     aten._grouped_mm: lambda a, b, *_, **__: 2 * a[0] * a[1] * b[-1],
 }
 
