@@ -41,7 +41,10 @@ def join_head(address: str, options: Sequence[str]) -> NoReturn:
         hint = f"copy the head's {default_token_file()} to this machine, or set RAY_AUTH_TOKEN"
         raise InputError("this machine does not have the cluster's token", hint=hint)
     refuse_unusable(address)
-    _become_ray([f"--address={address}", *options], {**NO_TELEMETRY, "RAY_AUTH_MODE": "token"})
+    # Or else a worker on the head's machine would unpack a job's files over its driver's.
+    folder = f"/tmp/ray-{os.getpid()}"  # Short, for the paths of its sockets.
+    own = [f"--address={address}", f"--temp-dir={folder}"]
+    _become_ray([*own, *options], {**NO_TELEMETRY, "RAY_AUTH_MODE": "token"})
 
 
 def _refuse_no_auth() -> None:
