@@ -33,7 +33,7 @@ def busy(bench: Bench) -> None:
 
     def run(**variables: str) -> Figures:
         with environment(variables):
-            return plait(bench, "small", 500, *tiny)
+            return plait(bench, "small", 150, *tiny)
 
     contenders = {"Plait": run, "OpenMP's default": partial(run, GOMP_SPINCOUNT="300000")}
     with subprocess.Popen(
