@@ -319,6 +319,14 @@ def test_rays_own_submission_works_unless_its_results_would_vanish(cluster, proj
     assert done.returncode == 0 and "[only] ran" in done.stdout, done.stdout + done.stderr
 
 
+@pytest.mark.long
+def test_a_job_starts_from_an_experiments_file_or_from_a_run(cluster, project, plait):
+    (project / "mine.yaml").write_text("# @package _global_\ndefaults: [char_lm]\nname: mine\n")
+    assert "mine: finished" in plait("submit", "mine.yaml", *TINY[1:])
+    said = plait("submit", "--from", "mine", "train.steps=12", "checkpoint.resume=last")
+    assert "[tokens] cached" in said and "going on from update 10" in said
+
+
 def test_what_a_cluster_cannot_do_is_refused_by_name(cluster, project, plain, plait, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", cluster.address)
     said = plait("run", *plain, "+steps.only.resources.gpus=1", status=2)
