@@ -9,13 +9,13 @@ import re
 import time
 from collections.abc import Collection, Sequence
 
-from plait.cli.display import printable
+from plait.cli.display import few_runs
 from plait.pipelines.store import Store, pruning, store_at
 from plait.pipelines.store.pruning import StoreEntry
 from plait.pipelines.training.budget import in_words
 from plait.services.launcher import current_user
+from plait.terminal import printable
 
-_RUNS_LISTED = 3
 _SECONDS = {"m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
@@ -76,8 +76,7 @@ def _show(
         return
     for entry, size in pairs:
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used)) if entry.used else ""
-        more = f" +{len(entry.runs) - _RUNS_LISTED}" if entry.runs[_RUNS_LISTED:] else ""
-        runs = ",".join(run[:8] for run in entry.runs[:_RUNS_LISTED]) + more
+        runs = few_runs(entry.runs)
         users = f" ({', '.join(sorted(entry.users))})" if entry.users else ""
         remark = printable(f"{entry.op:<18}  {runs}{users}{' (in use)' * (entry.key in live)}")
         print(f"{entry.key}  {used:<16}  {in_words(size):>10}  {entry.kind:<13}  {remark}")

@@ -13,6 +13,7 @@ from plait.pipelines.scheduling.trial import Trial
 from plait.terminal import printable
 
 _MOST_DETAILS = 12
+_RUNS_LISTED = 3
 
 
 def print_summary(trial: Trial) -> None:
@@ -58,6 +59,12 @@ def aligned(rows: Sequence[Sequence[str]], numbers: int = 0) -> str:
     pads = [str.ljust] * (len(widths) - numbers) + [str.rjust] * numbers
     lines = (zip(pads, row, widths, strict=True) for row in cells)
     return "\n".join("  ".join(pad(cell, n) for pad, cell, n in line).rstrip() for line in lines)
+
+
+def few_runs(run_ids: Sequence[str]) -> str:
+    """As in `2ff5e1b4,91c0aa3e,07d1c2f5 +4`."""
+    listed, rest = run_ids[:_RUNS_LISTED], run_ids[_RUNS_LISTED:]
+    return ",".join(run[:8] for run in listed) + (f" +{len(rest)}" if rest else "")
 
 
 def number(value: float) -> str:

@@ -9,13 +9,12 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from plait.cli.display import aligned, printable
+from plait.cli.display import aligned, few_runs
 from plait.credentials import redact
 from plait.errors import InputError
 from plait.services.jobs.client import Job, Jobs
 from plait.services.launcher import current_user
-
-_RUNS_LISTED = 3
+from plait.terminal import printable
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -51,8 +50,7 @@ def _list(found: Sequence[Job], *, as_json: bool) -> None:
     rows = [("job", "status", "user", "name", "started", "step", "progress", "runs", "command")]
     for job in found:
         started = time.strftime("%Y-%m-%d %H:%M", time.localtime(job.started))
-        more = f" +{len(job.run_ids) - _RUNS_LISTED}" if job.run_ids[_RUNS_LISTED:] else ""
-        runs = ",".join(run[:8] for run in job.run_ids[:_RUNS_LISTED]) + more
+        runs = few_runs(job.run_ids)
         about = job.user or "", job.name or "", started, "" if job.ended else job.step
         rows.append((job.id, job.status, *about, job.progress, runs, job.command))
     show(f"{aligned(rows)}\n")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from plait.cli.display import print_table, printable
+from plait.cli.display import print_table
 from plait.pipelines.reports.table import Table
 from plait.pipelines.scheduling.sweep import Sweep
+from plait.terminal import printable
 
 _KINDS = {".csv": "table", ".html": "page", ".svg": "curves"}
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from textwrap import indent
 
 from plait.api.composition import App
-from plait.cli.display import printable
 from plait.errors import InputError
 from plait.pipelines.context import Event, Note
 from plait.pipelines.data.types import IMAGE
@@ -25,7 +24,7 @@ from plait.pipelines.reports.peek import (
 )
 from plait.pipelines.scheduling.trial import Observer, Trial
 from plait.services.launch import run_untracked
-from plait.terminal import say
+from plait.terminal import printable, say
 
 _SHORT = 80
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from plait.cli.display import aligned, printable
+from plait.cli.display import aligned
 from plait.errors import InputError
 from plait.ops.costs.tree import CostTree
 from plait.pipelines.planning.costing import wording
@@ -18,6 +18,7 @@ from plait.pipelines.planning.costing.presets import cost_packaged
 from plait.pipelines.planning.costing.report import Report
 from plait.pipelines.scheduling.preview import Preview
 from plait.pipelines.training.rated_peaks import RATINGS
+from plait.terminal import printable
 
 if TYPE_CHECKING:
     from plait.api.composition import App

@@ -12,7 +12,7 @@ from typing import Any, get_args
 
 from plait.api.loading import load
 from plait.backends.choice import BackendName
-from plait.cli.display import printable, say_which_run
+from plait.cli.display import say_which_run
 from plait.cli.model_arguments import add_model
 from plait.errors import InputError
 from plait.ops.schema import validate
@@ -20,7 +20,7 @@ from plait.pipelines.data.readers.rows import Dialect, Selector
 from plait.pipelines.data.writing import format_for
 from plait.pipelines.inference.rows import Columns, RowPredictor
 from plait.pipelines.inference.tables import Table, predict_table
-from plait.terminal import say
+from plait.terminal import printable, say
 
 _SECONDS_BETWEEN_LINES = 10
 

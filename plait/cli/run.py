@@ -9,13 +9,14 @@ from plait.api import prepare
 from plait.api.composition import App
 from plait.api.progress import announce, open_display
 from plait.api.sweeps import run_sweep
-from plait.cli.display import print_summary, printable, say_which_run
+from plait.cli.display import print_summary, say_which_run
 from plait.cli.launch_arguments import Request, described, launch_parser, parse
 from plait.cli.leaderboard import print_leaderboard
 from plait.credentials import redact
 from plait.pipelines.scheduling.sweep import Sweep
 from plait.pipelines.scheduling.trial import Trial
 from plait.services.launch import Launch
+from plait.terminal import printable
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -16,7 +16,6 @@ from tempfile import TemporaryDirectory
 from omegaconf import OmegaConf
 
 from plait.api import prepare
-from plait.cli.display import printable
 from plait.cli.jobs import add_address, follow, show
 from plait.cli.launch_arguments import Request, described, launch_parser, parse
 from plait.credentials import redact
@@ -33,6 +32,7 @@ from plait.services.launch import open_store
 from plait.services.launcher import current_user
 from plait.services.runs import OutOfReach
 from plait.services.slurm import SlurmJob
+from plait.terminal import printable
 
 _LISTED_A_FOLDER = 12
 _MANIFEST = ".plait-manifest.yaml"
