@@ -12,7 +12,6 @@ ends with it.
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -23,15 +22,10 @@ from pathlib import Path
 import psutil
 
 from plait.services.privacy import private_head
+from tests.ports import free_port
 
 ROOT = Path(__file__).parent.parent
 _SETTINGS = ("PLAIT_HOME", "PLAIT_STORE", "MLFLOW_TRACKING_URI", "RAY_ADDRESS")
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def kill_tree(pid):

@@ -20,8 +20,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster import free_port, kill_tree
+from tests.cluster import kill_tree
 from tests.launching import wait_for
+from tests.ports import free_port
 
 
 def program(name):

@@ -12,8 +12,8 @@ from plait.errors import PlaitError
 from plait.pipelines.planning.manifest import Cluster
 from plait.services import cluster
 from plait.services.jobs.variables import Variables
-from tests.cluster import free_port
 from tests.launching import TINY
+from tests.ports import free_port
 
 
 @pytest.fixture

@@ -9,9 +9,10 @@ import pytest
 from plait.cli import main
 from plait.errors import InputError
 from plait.services.tracking.client import open_client, tracking_uri
-from tests.cluster import Cluster, free_port
+from tests.cluster import Cluster
 from tests.gates import Gates
 from tests.launching import TINY, run_inline, series, wait_for
+from tests.ports import free_port
 from tests.servers import mlflow_server, postgres_server
 
 

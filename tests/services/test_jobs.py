@@ -24,9 +24,10 @@ from plait.services.cluster import auth_token
 from plait.services.jobs import package
 from plait.services.jobs.submission import Submission
 from plait.services.tracking.client import open_client, tracking_uri
-from tests.cluster import Cluster, free_port
+from tests.cluster import Cluster
 from tests.gates import Gates
 from tests.launching import TEXT, TINY, wait_for
+from tests.ports import free_port
 from tests.servers import s3_server
 
 STEP = """

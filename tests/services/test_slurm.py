@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 
 from plait.services.slurm import SlurmJob
-from tests.cluster import free_port
 from tests.launching import TINY, run_inline, wait_for
+from tests.ports import free_port
 from tests.servers import Server, program
 
 SAVES_ON_SIGTERM = """#!/bin/sh

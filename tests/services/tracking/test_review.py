@@ -9,7 +9,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import urllib.request
@@ -36,6 +35,7 @@ from tests.launching import (
     wait_for,
     write_topics,
 )
+from tests.ports import free_port
 from tests.servers import chromium_page
 
 QUICKSTART = [
@@ -44,12 +44,6 @@ QUICKSTART = [
     "generate.temperature=0",
     "generate.prompts=[the]",
 ]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind((HOST, 0))
-        return probe.getsockname()[1]
 
 
 @pytest.fixture(scope="module")
