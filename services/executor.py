@@ -22,7 +22,7 @@ from plait.services.resources import request_for
 
 if TYPE_CHECKING:
     from plait.services.dispatch import Dispatcher
-    from plait.services.placement import Placement
+    from plait.services.placement import Node, Placement
     from plait.services.queueing import StepQueue
 
 _LAST_LINES = 12
@@ -55,6 +55,11 @@ class RayExecutor(ExitStack):
             except PlaitError as error:
                 self._refusal = error
                 raise
+
+    @property
+    def nodes(self) -> list[Node]:
+        """Once it has started."""
+        return self._placement.nodes
 
     def submit(self, task: Task, concurrent_steps: int) -> None:
         sharers = self._queue.sharers(task, concurrent_steps)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 from plait.backends.selection import traits_of
 from plait.errors import PlaitError, Stopped, located
@@ -17,11 +18,13 @@ from plait.pipelines.scheduling.scheduler import Deliver, Executor
 from plait.pipelines.store import Record
 from plait.pipelines.training.budget import AUTO_SHARE, GIB, in_words
 
+if TYPE_CHECKING:
+    from plait.services.placement import Node
+
 CONTEXT_BYTES = GIB
 """What CUDA and its libraries take of a GPU in each process, besides the tensors."""
 _HOST_BYTES = 2 * GIB
 """What such a process takes of the host, before it has a model."""
-_ANSWER_SECONDS = 30
 # In the words of PyTorch, CUDA, cuBLAS, cuDNN, XLA, Plait's own check and the executor.
 _RAN_OUT = re.compile(
     r"out of memory|OutOfMemory|ALLOC(ATION)?_FAILED|RESOURCE_EXHAUSTED|a worker needs|process died"
@@ -49,21 +52,17 @@ class Gpus:
         return max(1, int(min(limits)))
 
 
-def find_gpus() -> Gpus | None:
+def find_gpus(nodes: Sequence[Node]) -> Gpus | None:
     """None if there are none, or if any does not say its size or admits only one process."""
-    import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+    from plait.services.nodes import ask_nodes  # It imports Ray.
 
-    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")]
-    ask = ray.remote(num_cpus=0, max_retries=0)(_shareable_bytes)
-    there = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
-    asked = [ask.options(name="check", scheduling_strategy=each).remote() for each in there]
-    with suppress(ray.exceptions.RayError):
-        if size := min(ray.get(asked, timeout=_ANSWER_SECONDS), default=0):
-            has = [node["Resources"] for node in nodes]
-            cpus, host = (min(n.get(name, 0) / n["GPU"] for n in has) for name in ("CPU", "memory"))
-            return Gpus(int(sum(node["GPU"] for node in has)), size, cpus, host)
-    return None
+    nodes = [node for node in nodes if node.resources.get("GPU")]
+    sizes = [size for _, size in ask_nodes(nodes, lambda node: _shareable_bytes)]
+    if len(sizes) < len(nodes) or not min(sizes, default=0):
+        return None
+    has = [node.resources for node in nodes]
+    cpus, host = (min(n.get(name, 0) / n["GPU"] for n in has) for name in ("CPU", "memory"))
+    return Gpus(int(sum(node["GPU"] for node in has)), min(sizes), cpus, host)
 
 
 def _shareable_bytes() -> int:
@@ -86,8 +85,8 @@ class GpuSharing:
     def __init__(
         self,
         executor: Executor,
+        find: Callable[[], Gpus | None],
         most_concurrent: int | None = None,
-        find: Callable[[], Gpus | None] = find_gpus,
     ) -> None:
         self._executor, self._most, self._find = executor, most_concurrent, find
         self._sharing: dict[str, tuple[Task, int]] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
 from plait.backends.selection import require
 from plait.credentials import redact
@@ -26,10 +26,10 @@ from plait.pipelines.store.volume import StoreError
 from plait.services import cluster
 from plait.services.environment import environment
 from plait.services.executor import RayExecutor
-from plait.services.gpu_sharing import GpuSharing
+from plait.services.gpu_sharing import GpuSharing, find_gpus
 from plait.services.jobs.status import JobStatus
 from plait.services.jobs.workspace import is_temporary, refuse_vanishing
-from plait.services.launcher import ray_job
+from plait.services.launcher import Launcher, ray_job
 from plait.services.processes import compile_caches
 from plait.services.signals import interruptible
 from plait.services.tracking.client import mlflow_settings, tracking_id, tracking_uri
@@ -45,18 +45,21 @@ def open_store(plan: Plan) -> Store:
 @contextmanager
 def run_untracked(trial: Trial) -> Iterator[Store]:
     """Run its steps here, with no run in MLflow. Nothing prunes their results during the block."""
-    plan, store = trial.plan, open_store(trial.plan)
-    if not store.root.is_relative_to(writable_home()):
-        private_folder(store.root, "store")
-    tracking = plan.manifest.tracking
-    manifests, tracked_in = [plan.source.values], tracking_id(tracking_uri(tracking))
-    with attending(store, manifests, tracked_in, tracking.experiment) as store:
-        scheduler = Scheduler(store, InProcessExecutor([plan]))
+    with _attending([trial.plan]) as store:
+        scheduler = Scheduler(store, InProcessExecutor([trial.plan]))
         scheduler.add(trial)
         scheduler.run()
         if trial.errors:
             raise trial.errors[0]
         yield store
+
+
+def _attending(plans: Sequence[Plan]) -> AbstractContextManager[Store]:
+    store, tracking = open_store(plans[0]), plans[0].manifest.tracking
+    if not store.root.is_relative_to(writable_home()):
+        private_folder(store.root, "store")
+    manifests = [plan.source.values for plan in plans]
+    return attending(store, manifests, tracking_id(tracking_uri(tracking)), tracking.experiment)
 
 
 class _RunIndex(Observer):
@@ -87,7 +90,7 @@ class Launch(ExitStack):
         super().__init__()
         self._plans, self._sweep = plans, sweep
         self._announce: Announce = announce or (lambda run, url: None)
-        self._running = False
+        self._launcher, self._running = Launcher.here(), False
         local = cluster.is_private(plans[0].manifest.cluster)
         if local:
             _require_backends(plans)
@@ -99,22 +102,18 @@ class Launch(ExitStack):
         plans = self._plans
         store, uri = open_store(plans[0]), tracking_uri(plans[0].manifest.tracking)
         refuse_vanishing(plans, store, uri)
-        if not store.root.is_relative_to(writable_home()):
-            private_folder(store.root, "store")
         # They unwind in reverse: statuses go out first, since a stopped job has only seconds left.
         with ExitStack() as opening:
             opening.enter_context(mlflow_settings())
             opening.enter_context(interruptible(self._wind_down))
-            manifests = [plan.source.values for plan in plans]
-            experiment = plans[0].manifest.tracking.experiment
-            attendance = attending(store, manifests, tracking_id(uri), experiment)
-            self._store = opening.enter_context(attendance)
+            self._store = opening.enter_context(_attending(plans))
             executor: Executor
             if plans[0].manifest.cluster.ray:
-                executor = opening.enter_context(RayExecutor(plans, self._store))
+                executor = on_ray = opening.enter_context(RayExecutor(plans, self._store))
                 # A speed that is to rank trials must not depend on their neighbours.
                 if declaration(plans[0].manifest.objective.metric).scores_data:
-                    executor = GpuSharing(executor, plans[0].manifest.cluster.max_concurrent)
+                    most = plans[0].manifest.cluster.max_concurrent
+                    executor = GpuSharing(on_ray, lambda: find_gpus(on_ray.nodes), most)
             else:
                 opening.enter_context(environment(compile_caches()))
                 executor = InProcessExecutor(plans)
@@ -125,7 +124,9 @@ class Launch(ExitStack):
         self._writer = Writer(uri, self._store)
         self._branching = Branching(executor)
         self._scheduler = Scheduler(self._store, self._branching)
-        self._parent = ParentRun(self._writer, self._sweep, self._announce) if self._sweep else None
+        self._parent = self._sweep and ParentRun(
+            self._writer, self._sweep, self._launcher, self._announce
+        )
         job = ray_job()
         self._job_status = JobStatus(job, self._scheduler.trials) if job else None
         self.push(self._conclude)
@@ -134,7 +135,7 @@ class Launch(ExitStack):
     def run(self, trials: Sequence[Trial]) -> None:
         for trial in trials:
             parent = self._parent.id if self._parent else None
-            tracker = Tracker(self._writer, trial, self._announce, parent)
+            tracker = Tracker(self._writer, trial, self._launcher, self._announce, parent)
             trial.observers.insert(0, tracker)  # The others then find the run made at its launch.
             trial.observers.append(_RunIndex(self._store))
             trial.observers += [self._job_status] if self._job_status else []

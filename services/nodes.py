@@ -43,7 +43,7 @@ def prepare_nodes(
     """The environment of the launch's workers. It raises if the cluster cannot run every step."""
     if is_temporary(folder):
         # Each node unpacks a job's files anew, and on a shared disk that replaces the driver's.
-        _on_every_node(placement, lambda node: os.getpid)
+        ask_nodes(placement.nodes, lambda node: os.getpid)
         os.chdir(folder)
     # Each node has its own copy of a job's working directory.
     own_home = os.path.relpath(home()) if is_temporary(home()) else str(home())
@@ -77,7 +77,7 @@ def _inspect(plans: Sequence[Plan], runtime: RuntimeEnvironment, placement: Plac
                 files[needs] = {**files.get(needs, modules), **own}
         return partial(_faults_here, runtime, files)
 
-    for node, faults in _on_every_node(placement, check_of):
+    for node, faults in ask_nodes(placement.nodes, check_of):
         for step in steps:
             if fault := faults.get(StepNeeds.of(step)):
                 placement.rule_out(step, node.id, fault)
@@ -104,9 +104,11 @@ def _faults_here(
     return faults
 
 
-def _on_every_node(
-    placement: Placement, call_for: Callable[[Node], Callable[[], R]]
+def ask_nodes(
+    nodes: Sequence[Node], call_for: Callable[[Node], Callable[[], R]]
 ) -> list[tuple[Node, R]]:
+    """The answers of those that live, and give one in time."""
+
     # It travels by value and its call as bytes, so a node without this Plait can still answer.
     def visit(packed: bytes) -> object:
         try:
@@ -116,7 +118,7 @@ def _on_every_node(
 
     task = ray.remote(num_cpus=0, max_retries=0, enable_task_events=False)(visit)
     asked, answers = {}, []
-    for node in placement.nodes:
+    for node in nodes:
         there = NodeAffinitySchedulingStrategy(node.id, soft=False)
         call = ray.cloudpickle.dumps(call_for(node))
         asked[task.options(scheduling_strategy=there).remote(call)] = node

@@ -6,7 +6,7 @@ It asks this project's index, then the store's, then MLflow. The first that has 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +25,7 @@ from plait.pipelines.store.run_index import (
     LAST,
     RunIndex,
     indexes,
+    is_id_prefix,
     is_run_id,
     model_of_run,
     training_of,
@@ -80,12 +81,13 @@ class RunFinder:
                 self._bring(index.open(run_id), result, "checkpoint" if which else part, which)
         return f"{run_id}@{which}" if which else run_id
 
-    def run_id(self, reference: str) -> str:
+    def run_id(self, reference: str, *, exactly: bool = False) -> str:
+        """With `exactly`, a name that several runs have is refused, whatever became of them."""
         if reference.startswith(_URIS):
             return self.mlflow().run_at(reference)
         if is_run_id(reference):
             return reference
-        if not (found := self._find(reference)):
+        if not (found := self._find(reference, exactly=exactly)):
             raise self._no_run(reference)
         return found[1]
 
@@ -126,15 +128,16 @@ class RunFinder:
         cause = f"MLflow does not have that {part} of run {run_id}, and {address} cannot be read"
         raise OutOfReach(cause, hint=way_out)
 
-    def _find(self, reference: str) -> tuple[RunIndex | LoggedRuns, str] | None:
+    def _find(
+        self, reference: str, *, exactly: bool = False
+    ) -> tuple[RunIndex | LoggedRuns, str] | None:
         for index in self._indexes():
             runs = sorted(index.matching(reference), key=lambda run: -(run.started or 0))
-            # One that was cut short gives its name up to the run that went on from it.
-            resumed = {run.resumed_from for run in runs}
-            runs = [run for run in runs if run.status == "finished" or run.run_id not in resumed]
             if reference == LAST:  # On a shared server, the newest of all may be anyone's.
-                runs = [run for run in runs if run.user in (None, current_user())]
-            elif len(runs) > 1:
+                runs = [run for run in runs if run.user in (None, current_user())][:1]
+            elif not (exactly or is_id_prefix(reference)):
+                runs = [run for n, run in enumerate(runs) if not _is_superseded(run, runs[:n])]
+            if len(runs) > 1:
                 raise _ambiguous(reference, runs)
             if runs:
                 return index, str(runs[0].run_id)
@@ -158,6 +161,20 @@ class RunFinder:
             "a checkpoint add @UPDATE, @best or @last; "
             "are PLAIT_HOME, PLAIT_STORE and MLFLOW_TRACKING_URI as they were?",
         )
+
+
+def _is_superseded(run: RunResult, later: Sequence[RunResult]) -> bool:
+    """Whether one of those has resumed it, finished where it failed, or repeated it exactly."""
+    if run.status != "finished" and any(other.resumed_from == run.run_id for other in later):
+        return True
+    finished = [other for other in later if other.status == "finished" and other.user == run.user]
+    if run.status == "failed":
+        return bool(finished)
+    return run.status == "finished" and bool(run.steps) and _results(run) in map(_results, finished)
+
+
+def _results(run: RunResult) -> dict[str, str | None]:
+    return {name: step.path for name, step in run.steps.items()}
 
 
 def _ambiguous(reference: str, runs: list[RunResult]) -> InputError:

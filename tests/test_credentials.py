@@ -13,6 +13,7 @@ from plait.api.composition import App
 from plait.credentials import known_in, learn, learn_variable, redact, scrub
 from plait.errors import InputError
 from plait.pipelines.planning.plan import compile_plan
+from plait.services.launcher import Launcher
 from plait.services.tracking import provenance
 from tests.launching import TINY
 
@@ -172,6 +173,7 @@ def test_a_variable_is_logged_as_its_reference_unless_it_is_ordinary(folder, mon
     manifest, params = scrub(plan.source.linked), scrub(provenance.params(plan))
     assert manifest["steps"]["mine"]["config"]["given"] == given | ordinary
     assert {key: params[f"steps.mine.config.given.{key}"] for key in given} == given | ordinary
-    assert manifest["name"] == "trial one" and not provenance.Provenance.of(plan, {}).hidden
+    assert manifest["name"] == "trial one"
+    assert not provenance.Provenance.of(plan, Launcher(user="me"), {}).hidden
     stored = json.dumps(scrub(plan.steps["mine"].step.model_dump()))
     assert not [value for value in (*private.values(), "a/b") if value in stored]

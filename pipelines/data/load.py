@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from fractions import Fraction
 from itertools import islice
@@ -17,6 +16,7 @@ from plait.errors import InputError, StepError, located, suggest
 from plait.pipelines.artifacts import ArtifactType, digest_json
 from plait.pipelines.context import Context, Setting
 from plait.pipelines.data.converting import Conversion, rows_of
+from plait.pipelines.data.document import check_start, store_document
 from plait.pipelines.data.fingerprints import MEDIA_COLUMNS
 from plait.pipelines.data.labels import Labels
 from plait.pipelines.data.parts import Part, Splits, describe
@@ -40,7 +40,6 @@ from plait.pipelines.data.storage import (
     copy_rows,
     read_rows,
     rows_file,
-    text_file,
 )
 from plait.pipelines.data.task import Task, find_task, usual_tasks
 from plait.pipelines.data.types import FILE_BREAK, TRAIN, VALIDATION, Column, Dataset, with_masks
@@ -113,8 +112,7 @@ class LoadData(Step, Dialect):
         sizes = dict.fromkeys(split for part in parts for split in part.feeds)
         if parts[0].source.document:
             for part in parts:
-                start = "".join(islice(self._blocks(part, reading), 2))
-                _characters_held_out(part, len(start))
+                check_start(part, reading, self.limit)
             return Dataset(splits=sizes, columns={"text": STRING}, document=True, task=self.task)
         schema, _ = self._infer_schema(parts, reading, _CHECKED_ROWS)
         columns, masks = with_masks(schema.columns())
@@ -190,29 +188,8 @@ class LoadData(Step, Dialect):
             raise InputError("data.path and data.validation must both be texts, or both tables")
         return self.splits.parts(source, other, fraction)
 
-    def _blocks(self, part: Part, reading: Reading) -> Iterator[str]:
-        left = self.limit
-        for block in filter(None, part.source.text(part.split, reading)):
-            yield block[:left]
-            if left is not None and (left := left - len(block)) <= 0:
-                return
-
     def _store_document(self, context: Context, parts: list[Part], reading: Reading) -> Dataset:
-        sizes: dict[str, int | None] = {}
-        for part in parts:
-            size = sum(map(len, self._blocks(part, reading)))
-            held_out = _characters_held_out(part, size)
-            counts = {TRAIN: size - held_out, VALIDATION: held_out}
-            sizes |= {split: counts[split] for split in part.feeds}
-            left = counts[TRAIN]
-            with ExitStack() as stack:
-                paths = {split: text_file(context.output, split) for split in part.feeds}
-                files = {split: stack.enter_context(p.open("wb")) for split, p in paths.items()}
-                for block in self._blocks(part, reading):
-                    for split, text in ((TRAIN, block[:left]), (VALIDATION, block[left:])):
-                        if text:
-                            files[split].write(text.encode())
-                    left = max(0, left - len(block))
+        sizes = store_document(context.output, parts, reading, self.limit)
         return Dataset(splits=sizes, columns={"text": STRING}, document=True)
 
     def _new_inference(self, reading: Reading) -> SchemaInference:
@@ -324,18 +301,6 @@ class LoadData(Step, Dialect):
         return Dataset(
             splits=sizes, columns=columns, masks=masks, labelled=schema.labelled, labels=classes
         )
-
-
-def _characters_held_out(part: Part, size: int) -> int:
-    count = size - int(size * (1 - part.held_out))
-    if not size:
-        raise InputError(f"{part.source.name} has no characters")
-    if count == size and TRAIN in part.feeds:
-        raise InputError(
-            f"holding out {float(part.held_out):g} of {size} characters leaves none to train on",
-            hint="lower data.validation_fraction, or add data",
-        )
-    return count
 
 
 def _digest(parts: list[Part]) -> str:

@@ -132,7 +132,7 @@ def _unneeded(store: Store, may_go: Callable[[StoreEntry], bool]) -> list[StoreE
     """Those that may go, less what a live launch needs or a kept one points to."""
     held, live = entries(store), in_use(store)
     kept = [entry for entry in held if entry.key in live or not may_go(entry)]
-    rest = [entry for entry in held if entry not in kept]
+    rest = [entry for entry in held if entry.key not in live and may_go(entry)]
     while kept:
         wanted = frozenset().union(*(entry.points_to for entry in kept))
         kept = [entry for entry in rest if entry.known_as & wanted]

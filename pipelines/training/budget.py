@@ -17,8 +17,9 @@ from plait.ops.costs.memory import Footprint
 from plait.ops.costs.worker import Memory, Worker
 from plait.ops.graph import Graph
 from plait.ops.module_call import module_in
-from plait.ops.sizes import Symbolic
+from plait.ops.sizes import Symbolic, evaluate
 from plait.ops.update import Update
+from plait.pipelines.data.batches import Examples
 from plait.pipelines.data.types import Dataset
 from plait.pipelines.models.model import Model
 from plait.pipelines.training.settings import Training
@@ -63,6 +64,15 @@ def row_lengths(
         lengths[size] = known or context or _ASSUMED_LENGTH
         guessed += [] if known else [size]
     return lengths, guessed
+
+
+def longest_rows(model: Model, update: Update, examples: Examples) -> dict[str, int]:
+    """The open sizes of the inputs, besides the batch's, in the batch that pads them the most."""
+    return {
+        size: examples.largest_shape(model.columns[name])[axis - 1]
+        for size, (name, axis) in open_axes(update.measured).items()
+        if axis
+    }
 
 
 def in_words(nbytes: float) -> str:
@@ -122,6 +132,14 @@ class Budget:
     def knows_work(self) -> bool:
         """A line search runs the model as often as it needs to, and a torch module is opaque."""
         return not (self.update.search or module_in(self.update.measured))
+
+    def flops_each(self, examples: Examples) -> float | None:
+        """The work of training on one token or example, in the longest row."""
+        if not self.knows_work:
+            return None
+        longest = max(int(source.counts.max()) for source in examples.sources.values())
+        sizes = sizes_for(self.update.measured, 1, self.lengths)
+        return evaluate(self.worker.work.training, sizes) / longest
 
     def footprint(self, rows: int) -> Footprint:
         if rows not in self._footprints:

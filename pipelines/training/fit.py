@@ -18,7 +18,6 @@ from plait.backends.selection import open_backend, open_learner, traits_of
 from plait.errors import InputError, located
 from plait.ops.graph import Graph
 from plait.ops.narrowing import held_as_stored
-from plait.ops.sizes import evaluate
 from plait.ops.update import Update, build_update
 from plait.pipelines.artifacts import Artifact, digest_file
 from plait.pipelines.checkpoints.checkpoint import (
@@ -32,7 +31,6 @@ from plait.pipelines.checkpoints.saving import CheckpointWriter
 from plait.pipelines.checkpoints.series import Series
 from plait.pipelines.context import Context, Setting
 from plait.pipelines.course import Course
-from plait.pipelines.data.batches import Examples
 from plait.pipelines.data.packed import open_training
 from plait.pipelines.data.task import token_columns
 from plait.pipelines.data.types import IMAGE, TRAIN, VALIDATION, Dataset
@@ -47,7 +45,13 @@ from plait.pipelines.models.weights import as_base, open_weights
 from plait.pipelines.step import Step, step
 from plait.pipelines.training.admission import Admission, capacity_of
 from plait.pipelines.training.auto import agreed_rows, without_auto
-from plait.pipelines.training.budget import GIB, UNKNOWN, Budget, open_axes, row_lengths, sizes_for
+from plait.pipelines.training.budget import (
+    GIB,
+    UNKNOWN,
+    Budget,
+    longest_rows,
+    row_lengths,
+)
 from plait.pipelines.training.compiling import is_ragged
 from plait.pipelines.training.courses import describe_course
 from plait.pipelines.training.divergence import Diagnosis
@@ -59,7 +63,7 @@ from plait.pipelines.training.packing import check_packing, training_graph
 from plait.pipelines.training.profiling import Profiler, check_profiling
 from plait.pipelines.training.settings import Training
 from plait.pipelines.training.starting import find_start, take_over
-from plait.pipelines.training.validation import Criterion, Validator
+from plait.pipelines.training.validation import Criterion, Validator, check_validation
 
 
 @step("train.fit")
@@ -87,7 +91,7 @@ class Fit(Step, Training):
         check_profiling(self, traits_of(setting.backend))
         self.check_shares(setting.backend)
         self.check_weights(data)
-        self._check_validation(model, data)
+        check_validation(self, model, data)
         if self.tokens and all(column.shape for column in token_columns(data).values()):
             hint = "set train.epochs or train.steps"
             raise InputError("the data has no tokens to count", place="train.tokens", hint=hint)
@@ -109,15 +113,6 @@ class Fit(Step, Training):
         if not model.frozen:
             trained["stored_as"] = None
         return model.model_copy(update=trained)
-
-    def _check_validation(self, model: Model, data: Dataset) -> None:
-        if self.eval_every:
-            graph = model.graph()
-            metrics = Criterion.of(self, graph, model, data).beside_own(graph)
-            check_feed(model, scoring_graph(graph, metrics), data, VALIDATION)
-        elif self.patience or self.checkpoint.metric != "loss":
-            place = "train.patience" if self.patience else "checkpoint.metric"
-            raise InputError("training never validates", place=place, hint="set train.eval_every")
 
     def identity(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         if self._beginning:
@@ -221,9 +216,10 @@ class Fit(Step, Training):
         check_classes(model.type, data)
         check_precision(model.type, graph, data, *data.type.splits)
         backend = open_backend(context.backend)
-        budget = Budget(fit, update, context.backend, _longest_rows(model.type, update, examples))
+        budget = Budget(fit, update, context.backend, longest_rows(model.type, update, examples))
         if not until:
-            _announce_length(length, budget, examples, context)
+            figures = length.figures(budget.flops_each(examples))
+            context.note(", ".join(f"{figure} {label}" for label, figure in figures.items()))
         capacity = capacity_of(backend, context.team)
         rows = agreed_rows(budget, capacity, context)
         expected = fit._expected_budget(context, model.type, data.type)
@@ -335,21 +331,3 @@ class Fit(Step, Training):
             batch_size=self.batch_size,
             optimizer=self.optimizer.op,
         )
-
-
-def _longest_rows(model: Model, update: Update, examples: Examples) -> dict[str, int]:
-    """The open sizes of the inputs, besides the batch's, in the batch that pads them the most."""
-    return {
-        size: examples.largest_shape(model.columns[name])[axis - 1]
-        for size, (name, axis) in open_axes(update.measured).items()
-        if axis
-    }
-
-
-def _announce_length(length: Length, budget: Budget, examples: Examples, context: Context) -> None:
-    longest = max(int(source.counts.max()) for source in examples.sources.values())
-    row = evaluate(
-        budget.worker.work.training, sizes_for(budget.update.measured, 1, budget.lengths)
-    )
-    figures = length.figures(row / longest if budget.knows_work else None)
-    context.note(", ".join(f"{figure} {label}" for label, figure in figures.items()))

@@ -21,10 +21,10 @@ from plait.pipelines.data.batches import Batch, open_split
 from plait.pipelines.data.types import VALIDATION, Dataset
 from plait.pipelines.evaluation.benchmark import bytes_by_example
 from plait.pipelines.evaluation.choice import choose_metrics
-from plait.pipelines.evaluation.scoring import Evaluator, own_metrics
+from plait.pipelines.evaluation.scoring import Evaluator, own_metrics, scoring_graph
 from plait.pipelines.metrics.catalogue import BYTES
 from plait.pipelines.metrics.metric import Metric
-from plait.pipelines.models.feed import Feed
+from plait.pipelines.models.feed import Feed, check_feed
 from plait.pipelines.models.folder import open_model
 from plait.pipelines.models.model import Model
 from plait.pipelines.models.weights import open_weights
@@ -57,6 +57,16 @@ class Criterion(NamedTuple):
     def beside_own(self, graph: Graph) -> list[Metric]:
         """The metrics that training validates with."""
         return list({each.name: each for each in (*own_metrics(graph), self.metric)}.values())
+
+
+def check_validation(settings: Training, model: Model, data: Dataset) -> None:
+    if settings.eval_every:
+        graph = model.graph()
+        metrics = Criterion.of(settings, graph, model, data).beside_own(graph)
+        check_feed(model, scoring_graph(graph, metrics), data, VALIDATION)
+    elif settings.patience or settings.checkpoint.metric != "loss":
+        place = "train.patience" if settings.patience else "checkpoint.metric"
+        raise InputError("training never validates", place=place, hint="set train.eval_every")
 
 
 class Validation(NamedTuple):

@@ -17,6 +17,7 @@ from plait.credentials import HIDDEN
 from plait.errors import InputError
 from plait.pipelines.planning.plan import Plan
 from plait.pipelines.store.run_checkpoints import split_reference
+from plait.services.launcher import Launcher
 from plait.services.runs import RunFinder
 from plait.services.tracking.history import LoggedRun
 from plait.services.tracking.provenance import Provenance, contents_now, leaves
@@ -49,7 +50,8 @@ class Origin:
         """Since its run, in what a manifest does not pin: code, versions and the data."""
         if not self.run:
             return []
-        now = (Provenance.of(plan, contents_now(plan)) for plan in plans)
+        launcher = Launcher.here()
+        now = (Provenance.of(plan, launcher, contents_now(plan)) for plan in plans)
         found = (change for later in now for change in self.run.provenance.changes_to(later))
         return list(dict.fromkeys(found)) or ["the code, versions and data are the same"]
 

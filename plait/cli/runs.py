@@ -114,7 +114,7 @@ def _delete(finder: RunFinder, args: argparse.Namespace) -> None:
     """All are checked before any goes."""
     from plait.services.tracking.deleting import Deletion
 
-    ids = dict.fromkeys(map(finder.run_id, args.runs))
+    ids = dict.fromkeys(finder.run_id(name, exactly=True) for name in args.runs)
     mlflow, store, deletions = finder.mlflow(), store_at(args.store), []
     mlflow.mark_dead_runs(store)
     for run_id in ids:

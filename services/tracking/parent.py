@@ -12,6 +12,7 @@ from plait.pipelines.reports.leaderboard import leaderboard_files
 from plait.pipelines.reports.product import Product
 from plait.pipelines.reports.summary import describe_sweep, sweep_name
 from plait.pipelines.scheduling.sweep import Sweep
+from plait.services.launcher import Launcher
 from plait.services.tracking import provenance
 from plait.services.tracking.models import is_logged, log_model, register
 from plait.services.tracking.tracker import DESCRIPTION_TAG, Announce
@@ -24,9 +25,11 @@ if TYPE_CHECKING:
 class ParentRun:
     """Opens the sweep's run at once, and gives it the ranking when it is closed."""
 
-    def __init__(self, writer: Writer, sweep: Sweep, announce: Announce) -> None:
+    def __init__(
+        self, writer: Writer, sweep: Sweep, launcher: Launcher, announce: Announce
+    ) -> None:
         self._writer, self._sweep, self._announce = writer, sweep, announce
-        self._name = sweep_name(sweep)
+        self._launcher, self._name = launcher, sweep_name(sweep)
         self.id = writer.submit(self._open)
 
     def close(self) -> None:
@@ -38,7 +41,7 @@ class ParentRun:
 
     def _open(self, client: BufferedClient) -> str:
         sweep, plan = self._sweep, self._sweep.plan
-        tags = provenance.tags(plan, sweep.overrides)
+        tags = provenance.tags(plan, self._launcher, sweep.overrides)
         experiment = plan.manifest.tracking.experiment
         sweep.run_id, sweep.url = client.create_run(experiment, self._name, tags)
         self._announce(sweep.run_id, sweep.url)

@@ -49,10 +49,10 @@ class Provenance(Config):
     """The keys whose credentials the logged manifest leaves out."""
 
     @staticmethod
-    def of(plan: Plan, contents: dict[str, str]) -> Provenance:
+    def of(plan: Plan, launcher: Launcher, contents: dict[str, str]) -> Provenance:
         sources = sorted(plan.code.sources.values(), key=lambda source: source.path)
         code = {os.path.relpath(s.path): hashlib.sha256(s.text).hexdigest()[:16] for s in sources}
-        code |= {"Plait's source": plait_digest()[:16], "git commit": Launcher.here().commit}
+        code |= {"Plait's source": plait_digest()[:16], "git commit": launcher.commit}
         written, shown = (dict(leaves(v)) for v in (plan.source.linked, scrub(plan.source.linked)))
         hidden = tuple(key for key in written if written[key] != shown[key])
         return Provenance(code=code, versions=versions(plan), contents=contents, hidden=hidden)
@@ -108,10 +108,9 @@ def params(plan: Plan) -> dict[str, str]:
     }
 
 
-def tags(plan: Plan, overrides: Sequence[str]) -> dict[str, str]:
+def tags(plan: Plan, launcher: Launcher, overrides: Sequence[str]) -> dict[str, str]:
     found = versions(plan)
     frameworks = {traits_of(planned.setting.backend).library for planned in plan.steps.values()}
-    launcher = Launcher.here()
     shown = {
         **{f"version.{n}": found[n] for n in ("plait", *frameworks) if n in found},
         "plait.overrides": shlex.join(overrides),

@@ -20,6 +20,7 @@ from plait.pipelines.reports.product import Product
 from plait.pipelines.reports.summary import describe, run_name, trial_name
 from plait.pipelines.scheduling.trial import Observer, Trial
 from plait.pipelines.store.remote import fetch
+from plait.services.launcher import Launcher
 from plait.services.tracking import console, provenance
 from plait.services.tracking.console import ConsoleLog
 from plait.services.tracking.model_code import check_model_code
@@ -48,7 +49,12 @@ class Tracker(Observer):
     """Turns what happens in a trial into calls for the launch's `Writer`."""
 
     def __init__(
-        self, writer: Writer, trial: Trial, announce: Announce, parent: Future[str] | None
+        self,
+        writer: Writer,
+        trial: Trial,
+        launcher: Launcher,
+        announce: Announce,
+        parent: Future[str] | None,
     ) -> None:
         check_model_code(trial.plan)
         self._writer, self._announce, self._parent = writer, announce, parent
@@ -58,7 +64,7 @@ class Tracker(Observer):
         self._latest: dict[str, tuple[int, float]] = {}
         self._logged: set[str] = set()
         self._next_write: threading.Timer | None = None
-        self._run = writer.submit(lambda client: self._open(client, trial))
+        self._run = writer.submit(lambda client: self._open(client, trial, launcher))
 
     def on_launch(self, trial: Trial) -> None:
         self._run.result()
@@ -112,21 +118,21 @@ class Tracker(Observer):
         mlflow_status = "KILLED" if status == "stopped" else status.upper()
         self._write(lambda client, run: client.set_terminated(run, mlflow_status))
 
-    def _open(self, client: BufferedClient, trial: Trial) -> str:
+    def _open(self, client: BufferedClient, trial: Trial, launcher: Launcher) -> str:
         plan = trial.plan
-        tags = provenance.tags(plan, plan.source.overrides)
+        tags = provenance.tags(plan, launcher, plan.source.overrides)
         if self._parent:
             tags["mlflow.parentRunId"] = self._parent.result()
         result, overrides = trial.result, plan.source.overrides
         self._name = trial_name(plan, trial.varied) if trial.varied else run_name(plan, overrides)
         run, result.url = client.create_run(plan.manifest.tracking.experiment, self._name, tags)
         result.run_id, result.name, result.started = run, self._name, time.time()
-        result.user = tags["mlflow.user"]
+        result.user = launcher.user
         if not self._parent:
             self._announce(run, result.url)
         client.log_batch(run, params=provenance.params(plan))
         client.log_text(run, OmegaConf.to_yaml(scrub(plan.source.linked)), MANIFEST_FILE)
-        self._provenance = Provenance.of(plan, {})
+        self._provenance = Provenance.of(plan, launcher, {})
         client.log_text(run, self._provenance.to_text(), PROVENANCE_FILE)
         return run
 

@@ -11,7 +11,7 @@ from plait.api.composition import App
 from plait.cli import main
 from plait.errors import InputError
 from plait.pipelines.store import store_at
-from plait.pipelines.store.runs import RunResult
+from plait.pipelines.store.runs import RunResult, StepResult
 from plait.services.runs import RunFinder
 from tests.launching import TINY
 
@@ -51,6 +51,32 @@ def test_a_resumed_run_takes_over_the_name_and_last_is_the_users_own(indexed):
     RunResult("finished", second, name="long", started=5, resumed_from=first).save(store_at())
     RunResult("finished", "f" * 32, started=6, user="a colleague").save(store_at())
     assert RunFinder().model("long") == RunFinder().model("last") == second
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "gives_way"),
+    [
+        (("finished", "a", "me"), ("finished", "a", "me"), True),
+        (("failed", None, "me"), ("finished", "a", "me"), True),
+        (("finished", "b", "me"), ("finished", "a", "me"), False),
+        (("finished", "a", "me"), ("failed", None, "me"), False),
+        (("running", None, "me"), ("finished", "a", "me"), False),
+        (("failed", None, "me"), ("finished", "a", "a colleague"), False),
+    ],
+)
+def test_a_name_passes_only_to_a_run_that_repeats_or_mends_the_first(
+    folder, earlier, later, gives_way
+):
+    for started, (run_id, (status, path, user)) in enumerate({OLD: earlier, NEW: later}.items(), 1):
+        steps = {"train": StepResult("train.fit", path=path)}
+        RunResult(status, run_id, steps=steps, name="lm", started=started, user=user).save(
+            store_at()
+        )
+    for reference, exactly in [("lm", True), ("12e4", False)] + [("lm", False)] * (not gives_way):
+        with pytest.raises(InputError, match="matches 2 runs"):
+            RunFinder().run_id(reference, exactly=exactly)
+    if gives_way:
+        assert RunFinder().model("lm@best") == f"{NEW}@best"
 
 
 def test_a_run_does_not_take_the_place_of_the_hub_model_that_it_is_named_for(
