@@ -97,9 +97,18 @@ def _metric(name: str, runs: Sequence[RunResult]) -> str:
     raise InputError(f"no run has the metric {name!r}", hint=suggest(f"validation/{name}", known))
 
 
+def _usual_metrics(runs: Sequence[RunResult]) -> list[str]:
+    """Runs of other tasks than the newest get a column before any gets a second."""
+    headlines = [headline_metrics(run.metrics) for run in runs]
+    chosen: list[str] = []
+    for names in headlines:
+        chosen += names[:1] if set(names).isdisjoint(chosen) else []
+    chosen += [name for names in headlines for name in names]
+    return list(dict.fromkeys(chosen))[:_USUAL_METRICS]
+
+
 def _print(runs: Sequence[RunResult], asked: Sequence[str]) -> None:
-    usual = dict.fromkeys(name for run in runs for name in headline_metrics(run.metrics))
-    metrics = list(dict.fromkeys([*asked, *list(usual)[:_USUAL_METRICS]]))
+    metrics = list(dict.fromkeys([*asked, *_usual_metrics(runs)]))
     rows = [("run", "started", "user", "status", "name", *metrics)]
     for run in runs:
         started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.started))

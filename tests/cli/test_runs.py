@@ -39,6 +39,19 @@ def room(*folders):
     return sum({found.st_ino: found.st_size for found in files}.values())
 
 
+def test_the_list_has_a_score_for_runs_of_different_tasks(project, mlflow, command):
+    experiment = mlflow.create_experiment("tasks")
+    scored = [("validation", ["spearman"]), ("trained_on", ["f1", "loss", "accuracy"])]
+    for started, (split, names) in enumerate(scored, 1):
+        run = mlflow.create_run(experiment, started, {"version.plait": "1"}).info.run_id
+        mlflow.log_param(run, "seed", 0)
+        for name in ("count", *names):
+            mlflow.log_metric(run, f"{split}/{name}", started / 8)
+        mlflow.set_terminated(run)
+    heading, newer, older = command("runs").splitlines()
+    assert "validation/spearman" in heading and "0.125" in older and newer.count("0.25") == 2
+
+
 def test_runs_are_listed_sorted_and_deleted_by_their_owners(project, mlflow, command, monkeypatch):
     def listed(*options):
         return [run["name"].split()[0] for run in json.loads(command("runs", "--json", *options))]
