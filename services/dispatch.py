@@ -42,7 +42,9 @@ class Dispatcher:
         self._run_task = ray.remote(max_retries=0, max_calls=0)(worker.run_task)
         # Ray takes `max_calls` only here, and keeps one value for each function.
         self._run_on_device = ray.remote(max_retries=0, max_calls=1)(worker.run_task_on_device)
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        # Ray ignores a soft affinity for an actor without resources, and picks a node at random.
+        # That node could then not be drained, and its loss would lose events.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         beside_driver = {"num_cpus": 0, "scheduling_strategy": here}
         self._run_group = ray.remote(max_retries=0, **beside_driver)(worker_group.run)
         # Its calls would bury the steps among the tasks in Ray's dashboard.

@@ -92,6 +92,10 @@ def _drawn(curves: Mapping[str, Sequence[Point]], against: str, metric: str) -> 
             axes.fill_between(x, low, high, color=colour, alpha=0.18, lw=0, gid=f"band-{number}")
             (line,) = axes.plot(x, mean, color=colour, linestyle=dashes, gid=f"curve-{number}")
             line.set(label=_legible(label), marker="o", markersize=3, markevery=[-1])
+    if against == _FLOPS:  # Whole powers of ten, since the labels between them would overlap.
+        least, most = map(math.log10, axes.get_xlim())
+        axes.set_xlim(10.0 ** math.floor(least), 10.0 ** math.ceil(most))
+        axes.tick_params("x", which="minor", labelbottom=False)
     axes.grid(color="#e8ebef")
     axes.spines[["top", "right"]].set_visible(False)
     legend = axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")

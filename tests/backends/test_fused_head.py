@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from plait.backends.interface import Gradient
 from plait.backends.parity import Case, differences
-from plait.backends.torch import head
+from plait.backends.torch import head, modules
 from plait.backends.torch.costs import Head
 from plait.backends.traits import HEAD_KERNEL
 from plait.errors import CheckError
@@ -216,6 +216,8 @@ def test_a_learner_trains_as_it_does_unfused(precision, options, tolerance, monk
         learner = learner_for(CPU, graph, "sgd", precision=precision, lr=0.1, **options)
         return {"figures": train(learner, [BATCH] * 3), **learner.snapshot()}
 
+    # As on a GPU, where the head is compiled too.
+    monkeypatch.setattr(modules, "_by_device", lambda eager, program, *given: program(*given))
     head._compiled_score.cache_clear()
     found = trained(**options)
     assert head._compiled_score.cache_info().misses == ("compiled" in options)

@@ -295,16 +295,21 @@ def test_a_run_that_is_launched_submitted_and_reviewed_shows_nothing_private(
 
 
 @pytest.mark.long
-def test_a_stopped_sweep_ends_killed_within_rays_grace(cluster, project, plait, mlflow):
+def test_a_stopped_sweep_saves_and_ends_killed(cluster, project, plait, start_plait, mlflow):
     (gates := Gates(project)).shut(4)
-    grace = "--env=RAY_JOB_STOP_WAIT_TIME_S=3"
-    said = plait("submit", "--no-wait", grace, "-m", *TINY, *gates.overrides, "seed=1,2")
+    said = plait(
+        "submit", "--no-wait", "-m", *TINY, "train.steps=9999", *gates.overrides, "seed=1,2"
+    )
     name = re.search(r"submitted (\S+)", said)[1]
     gates.reached(4)
-    assert plait("jobs", "stop", name) == f"{name}: STOPPED\n"
+    wait_for(lambda: " 1/9" in plait("jobs", "logs", name))
+    stopping = start_plait("jobs", "stop", name)
+    wait_for(lambda: "saving a checkpoint first" in plait("jobs", "logs", name))
+    gates.open(4)
+    assert stopping.communicate()[0] == f"{name}: STOPPED\n"
     runs = mlflow.search_runs([mlflow.get_experiment_by_name("plait").experiment_id])
     assert [run.info.status for run in runs] == ["KILLED"] * 3
-    assert "running" in plait("jobs", "logs", "-f", name, status=143)
+    assert "saved update" in plait("jobs", "logs", "-f", name, status=143)
 
 
 @pytest.mark.long
@@ -423,3 +428,12 @@ def test_a_submitter_may_have_another_commit_but_no_other_steps(folder, monkeypa
     newer = sent.model_copy(update={"versions": sent.versions | {"train.fit": "version 99"}})
     with pytest.raises(InputError, match=r"(?s)train.fit version \d+, but .* 99.*pip install"):
         newer.adopt()
+
+
+def test_no_launch_keeps_a_worker_from_being_drained(cluster, plain, plait):
+    """It comes last, and so sees the event queues of all the launches above."""
+    plait("submit", *plain)
+    token = {"Authorization": f"Bearer {auth_token()}"}
+    listed = requests.get(f"{cluster.url}/api/v0/actors", headers=token).json()["data"]["result"]
+    queues = [actor for actor in listed["result"] if actor["class_name"] == "EventQueue"]
+    assert {queue["node_id"] for queue in queues} == {cluster.head.id}

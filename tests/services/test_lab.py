@@ -188,3 +188,50 @@ def test_a_lab(folder, start_plait, _empty_database):
             page.goto(url.partition("/runs/")[0] + "/models?" + url.partition("?")[2])
             page.get_by_role("link", name="model", exact=True).first.wait_for()
             page.screenshot(path=folder / "models.png")
+
+
+@pytest.mark.long
+def test_a_node_that_joins_late_and_cannot_run_a_step_hands_it_on(project, start_plait):
+    (project / "where.py").write_text(WHERE)
+    (project / "greeting.py").write_text("WORDS = 'hello'")
+    (project / "conf").mkdir()
+    manifest = {"imports": ["where"], "steps": {"on_xla": {"op": "my.where", "backend": "xla"}}}
+    (project / "conf/late.yaml").write_text(json.dumps(manifest))
+    with Cluster(cpus=0) as cluster, (log := project / "log").open("w") as out:
+        cluster.promise({"CPU": 1}, {"CPU": 2})
+        env = {**cluster.env, "RAY_API_SERVER_ADDRESS": cluster.url}
+        job = start_plait("submit", "--config-name=late", env=env, stdout=out, stderr=out)
+
+        def says(words):
+            assert job.poll() is None, log.read_text()
+            return words in log.read_text()
+
+        wait_for(lambda: says("waiting for the cluster to grow"))
+        mac = node_without(cluster, "jax", "mac")
+        wait_for(lambda: says(f"going to another node than node {mac.id[:8]}"))
+        cluster.add_node(env={"NODE": "linux"})
+        assert job.wait() == 0 and "[on_xla] hello from linux" in log.read_text(), log.read_text()
+
+
+@pytest.mark.long
+def test_a_job_resumes_from_a_checkpoint_that_only_the_cluster_can_reach(
+    folder, start_plait, _empty_database
+):
+    def plait(*arguments, status=0):
+        process = start_plait(*arguments, *TINY[1:], env=laptop, stderr=subprocess.STDOUT)
+        said = process.communicate()[0]
+        assert process.returncode == status, said
+        return said
+
+    database = f"sqlite:///{shutil.copy(_empty_database, folder)}"
+    with s3_server() as s3, mlflow_server(database) as server:
+        tracking = {"MLFLOW_TRACKING_URI": server.uri}
+        with Cluster(env={**s3, **tracking, "PLAIT_STORE": "s3://plait/lab"}) as cluster:
+            laptop = {**tracking, **cluster.env, "RAY_API_SERVER_ADDRESS": cluster.url}
+            laptop["AWS_SECRET_ACCESS_KEY"] = "not the one"
+            plait("submit", TINY[0], "name=first", "checkpoint.milestones=[4]")
+            laptop["PLAIT_HOME"] = str(folder / "laptop")  # Here the job could see the first.
+            resuming = [TINY[0], "checkpoint.resume=first@4", "optimizer.lr=0.01"]
+            assert "use `plait submit`" in plait("run", *resuming, status=2)
+            said = plait("submit", *resuming)
+            assert "out of this machine's reach" in said and "going on from update 4" in said

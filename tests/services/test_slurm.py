@@ -14,8 +14,10 @@ from pathlib import Path
 
 import pytest
 
+import plait
+from plait.pipelines.artifacts import digest_file
 from plait.services.slurm import SlurmJob
-from tests.launching import TINY, run_inline, wait_for
+from tests.launching import TINY, wait_for
 from tests.ports import free_port
 from tests.servers import Server, program
 
@@ -121,6 +123,6 @@ def test_a_job_saves_before_its_limit_is_requeued_and_ends_at_the_same_bits(
     assert "goes back into the queue" in out and f"going on from update {saved}" in out
     *_, before, last = (json.loads(Path(p).read_text()) for p in re.findall(r"result +(/.*)", out))
     assert last["resumed_from"] == before["run_id"]
-    alone = run_inline(*run, "store=alone").result.steps["train"].path
-    weights = (Path(path, "model.safetensors") for path in (alone, last["steps"]["train"]["path"]))
-    assert len({file.read_bytes() for file in weights}) == 1
+    alone = plait.run([*run, "store=alone", "cluster.cpus=1"])  # With as many threads.
+    weights = (Path(each["steps"]["train"]["path"], "model.safetensors") for each in (alone, last))
+    assert len({digest_file(file) for file in weights}) == 1

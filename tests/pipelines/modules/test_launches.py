@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import plait
-from tests.launching import run_inline, series
+from tests.launching import logged_folder, run_inline, series
 from tests.pipelines.modules import nets
 from tests.pipelines.modules.training import TEXT, examples_of, folder_of, plain_loop
 from tests.weights import arrays_in
@@ -55,7 +55,7 @@ def test_mlflow_serves_it_elsewhere_and_its_runs_id_needs_no_imports(
         "print(json.dumps(model.predict(['the'], {'max_tokens': 9})))"
     )
     served = subprocess.run(
-        [sys.executable, "-c", script, f"{mlflow.get_run(run).info.artifact_uri}/model"],
+        [sys.executable, "-c", script, logged_folder(mlflow, run)],
         cwd=tmp_path_factory.mktemp("elsewhere"),
         capture_output=True,
         text=True,

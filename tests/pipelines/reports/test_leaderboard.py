@@ -11,6 +11,7 @@ import pytest
 from scipy import stats
 
 from plait.cli import main
+from plait.pipelines.reports.curves import Point, _drawn
 from plait.pipelines.reports.leaderboard import leaderboard_files
 from plait.pipelines.reports.table import p_values
 from plait.pipelines.scheduling.sweep import Sweep
@@ -37,6 +38,14 @@ def test_settings_that_are_alike_are_seldom_said_to_differ():
     scores = np.random.default_rng(0).normal(size=(150, 4, 3))
     ranked = (sorted(sweep.tolist(), key=np.mean) for sweep in scores)
     assert np.mean([min(p_values(best, others)) < 0.05 for best, *others in ranked]) < 0.08
+
+
+@pytest.mark.parametrize("flops", [(2e9, 6e10), (2e9, 3e9), (5e9,)])
+def test_flops_are_labelled_at_powers_of_ten_alone(flops):
+    svg = _drawn({"a": [Point(x, 1, 2, 3) for x in flops]}, "FLOPs", "loss")
+    ticks = (g for g in ElementTree.fromstring(svg).iter() if g.get("id", "").startswith("xtick"))
+    labels = [text for tick in ticks if (text := "".join("".join(tick.itertext()).split()))]
+    assert labels == ["109", "1010", "1011"][: 2 + (max(flops) > 1e10)]
 
 
 def test_the_files_have_each_settings_figures_and_its_text_as_text(folder):
