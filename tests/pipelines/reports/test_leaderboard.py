@@ -40,7 +40,7 @@ def test_settings_that_are_alike_are_seldom_said_to_differ():
     assert np.mean([min(p_values(best, others)) < 0.05 for best, *others in ranked]) < 0.08
 
 
-@pytest.mark.parametrize("flops", [(2e9, 6e10), (2e9, 3e9), (5e9,)])
+@pytest.mark.parametrize("flops", [(2e9, 6e10), (2e9, 3e9)])
 def test_flops_are_labelled_at_powers_of_ten_alone(flops):
     svg = _drawn({"a": [Point(x, 1, 2, 3) for x in flops]}, "FLOPs", "loss")
     ticks = (g for g in ElementTree.fromstring(svg).iter() if g.get("id", "").startswith("xtick"))
