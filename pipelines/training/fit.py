@@ -45,13 +45,7 @@ from plait.pipelines.models.weights import as_base, open_weights
 from plait.pipelines.step import Step, step
 from plait.pipelines.training.admission import Admission, capacity_of
 from plait.pipelines.training.auto import agreed_rows, without_auto
-from plait.pipelines.training.budget import (
-    GIB,
-    UNKNOWN,
-    Budget,
-    longest_rows,
-    row_lengths,
-)
+from plait.pipelines.training.budget import GIB, UNKNOWN, Budget, longest_rows, row_lengths
 from plait.pipelines.training.compiling import is_ragged
 from plait.pipelines.training.courses import describe_course
 from plait.pipelines.training.divergence import Diagnosis
